@@ -1,0 +1,28 @@
+"""What many tests need."""
+
+import os
+from pathlib import Path
+
+import onnx
+import pytest
+
+import audionnx as ax
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def parse(graph_text, opset=17):
+    """A model from a graph in ONNX's text syntax."""
+    return onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}]>\n{graph_text}')
+
+
+def unavailable(reason):
+    """Skip the test, except under .ci/run, where everything must run."""
+    (pytest.fail if os.environ.get("AUDIONNX_REQUIRE_ALL") else pytest.skip)(reason)
+
+
+def fetched(name):
+    try:
+        return ax.model_path(name)
+    except ax.DownloadError as error:
+        return unavailable(str(error))

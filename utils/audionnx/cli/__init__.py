@@ -1,0 +1,32 @@
+"""The `audionnx` command. Each subcommand is a module with `add_arguments` and `execute`."""
+
+import argparse
+import importlib
+import pkgutil
+import sys
+from collections.abc import Sequence
+
+from audionnx import __version__
+from audionnx.errors import AudionnxError
+from audionnx.report import printable
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one subcommand and return its exit code: 2 if it could not be carried out."""
+    parser = argparse.ArgumentParser(prog="audionnx")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, title="commands")
+    for found in pkgutil.iter_modules(__path__):
+        module = importlib.import_module(f"{__name__}.{found.name}")
+        summary = (module.__doc__ or "").splitlines()[0]
+        command = commands.add_parser(found.name, help=summary, description=module.__doc__)
+        command.set_defaults(execute=module.execute)
+        module.add_arguments(command)
+    options = parser.parse_args(arguments)
+    try:
+        return int(options.execute(options))
+    except (AudionnxError, OSError) as error:
+        print("audionnx:", *map(printable, str(error).splitlines()), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,45 @@
+"""Where audionnx keeps things, and writing that never leaves half a file."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import platformdirs
+
+PathLike = str | os.PathLike[str]
+
+
+def cache_dir() -> Path:
+    """The folder in `AUDIONNX_CACHE`, or the user's cache folder."""
+    chosen = os.environ.get("AUDIONNX_CACHE")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("audionnx")
+
+
+def course_dir() -> Path:
+    """The folder that holds notebooks/ and data/: inside an installed wheel, or the checkout."""
+    package = Path(__file__).resolve().parent
+    return package / "course" if (package / "course").is_dir() else package.parents[1]
+
+
+@contextmanager
+def atomic_write(path: PathLike, *, overwrite: bool = False) -> Iterator[BinaryIO]:
+    """Yield a binary file that appears at `path` only if the block finishes."""
+    path = Path(path)
+
+    def refuse_to_replace() -> None:
+        if not overwrite and os.path.lexists(path):
+            raise FileExistsError(f"{path} exists. Choose another name, or pass overwrite=True.")
+
+    refuse_to_replace()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        with partial.open("xb") as file:
+            yield file
+        refuse_to_replace()
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

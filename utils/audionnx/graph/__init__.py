@@ -1,0 +1,1 @@
+"""Load, describe and edit ONNX graphs without running them."""

@@ -1,0 +1,156 @@
+"""Tell a model what you know about its inputs, and fold what follows. See notebook 02."""
+
+import numbers
+import re
+from collections.abc import Mapping, Sequence
+
+import onnx
+import onnx_ir as ir
+
+from audionnx.errors import InputError
+from audionnx.graph.edit import editable, forget_shapes, quiet_libraries
+from audionnx.graph.load import ModelLike, as_model
+from audionnx.graph.signature import (
+    Dimension,
+    Feeds,
+    TensorSpec,
+    check_names,
+    input_specs,
+    output_specs,
+)
+from audionnx.report import shape_text
+
+Shapes = Mapping[str, Sequence[Dimension]]
+
+
+def fix_inputs(
+    model: ModelLike, shapes: Shapes | None = None, values: Feeds | None = None
+) -> onnx.ModelProto:
+    """A copy of `model` with these facts applied, and every branch that they decide folded away.
+
+    `shapes` gives inputs their sizes: an int fixes an axis, a string keeps it symbolic under that
+    name, and None leaves it as declared. Fixing a named axis fixes it in the other inputs too.
+    `values` turns inputs into constants, so they are no longer fed.
+    """
+    original = as_model(model)
+    specs = input_specs(original, optional=True)
+    shapes, values = dict(shapes or {}), dict(values or {})
+    check_names([*shapes, *values], specs)
+    constants = {name: specs[name].accept(value) for name, value in values.items()}
+    for name in shapes.keys() & constants.keys():
+        _with_shape(specs[name], shapes[name]).check_shape(constants[name].shape)
+    known = _known_shapes(specs, shapes | {name: v.shape for name, v in constants.items()})
+
+    edited = editable(original)
+    edited.ir_version = max(edited.ir_version, 4)  # before 4, each weight must be an input too
+    for value in list(edited.graph.inputs):
+        if value.name in constants:
+            value.const_value = ir.tensor(constants[value.name].copy(), name=value.name)
+            edited.graph.register_initializer(value)
+        if value.is_initializer() and value.name not in shapes.keys() - constants.keys():
+            edited.graph.inputs.remove(value)
+        elif value.name in known:
+            value.shape = ir.Shape(known[value.name])
+    forget_shapes(edited)
+    fold(edited)
+    if (conflict := _impossible_shape(edited)) and (shapes or values):
+        facts = [f"{name!r} of shape {shape_text(shape)}" for name, shape in shapes.items()]
+        facts += [f"{name!r} = {value}" for name, value in constants.items() if value.size == 1]
+        raise InputError(
+            f"The model cannot work with {', '.join(facts)}: {conflict}. "
+            "Give the shapes and values that its makers' own code feeds it.",
+            next(iter(shapes | values)),
+        )
+    return without_inner_shapes(edited, output_specs(original))
+
+
+def fold(model: ir.Model) -> None:
+    """Fold constants until the graph stops shrinking: each folded If can decide another."""
+    import onnxscript.optimizer  # slow to import, and a cached model never needs it
+
+    size = None
+    with quiet_libraries():
+        while size != (size := sum(1 for _ in model.graph.all_nodes())):
+            # onnxscript keeps ConstantOfShape by default, and conditions often hang on one.
+            onnxscript.optimizer.optimize_ir(model, should_fold=_is_small_fill)
+
+
+def without_inner_shapes(model: ir.Model, declared: Mapping[str, TensorSpec]) -> onnx.ModelProto:
+    """Serialise with shapes on the inputs and outputs only, using only the inputs' symbols."""
+    symbols = {str(size) for value in model.graph.inputs for size in value.shape or ()}
+    outputs = {}
+    for value in model.graph.outputs:
+        sizes = value.shape
+        if sizes is None and (spec := declared.get(str(value.name))) and spec.shape is not None:
+            sizes = ir.Shape([None] * len(spec.shape))
+        if sizes is not None:
+            outputs[value] = [s if isinstance(s, int) or str(s) in symbols else None for s in sizes]
+    forget_shapes(model)
+    for value, kept in outputs.items():
+        value.shape = ir.Shape(kept)
+    with quiet_libraries():
+        proto = ir.to_proto(model)
+    proto.graph.ClearField("value_info")
+    return proto
+
+
+def _is_small_fill(node: ir.Node) -> bool | None:
+    if node.op_type == "ConstantOfShape" and (sizes := node.inputs[0]) and sizes.const_value:
+        return bool(0 <= sizes.const_value.numpy().prod(dtype=float) <= 1 << 18)
+    return None
+
+
+def _with_shape(spec: TensorSpec, shape: Sequence[Dimension]) -> TensorSpec:
+    def is_valid(size: object) -> bool:
+        if isinstance(size, str):
+            return re.fullmatch(r"[A-Za-z_]\w*", size, re.ASCII) is not None  # tract parses them
+        return size is None or (isinstance(size, numbers.Integral) and int(size) >= 0)
+
+    if isinstance(shape, str) or not hasattr(shape, "__len__") or not all(map(is_valid, shape)):
+        raise InputError(
+            f"Input {spec.name!r} cannot have the shape {shape!r}. Expected a list like "
+            f"{shape_text(spec.shape)}, of sizes, plain names such as 'batch', or None.",
+            spec.name,
+        )
+    sizes = [size if size is None or isinstance(size, str) else int(size) for size in shape]
+    if spec.shape is not None and len(sizes) == len(spec.shape):
+        sizes = [old if new is None else new for old, new in zip(spec.shape, sizes, strict=True)]
+    spec.check_shape(sizes)
+    return TensorSpec(spec.name, spec.dtype, tuple(sizes))
+
+
+def _known_shapes(specs: Mapping[str, TensorSpec], shapes: Shapes) -> dict[str, list[Dimension]]:
+    """Each input's shape once the given ones are applied and their symbols substituted."""
+    given = {name: _with_shape(specs[name], shape).shape for name, shape in shapes.items()}
+    meanings: dict[Dimension, tuple[Dimension, str]] = {}
+    for name, shape in given.items():
+        for old, new in zip(specs[name].shape or (), shape or (), strict=False):
+            if isinstance(old, str) and old.isidentifier() and new != old:
+                earlier, other = meanings.setdefault(old, (new, name))
+                if earlier != new:
+                    raise InputError(
+                        f"Input {name!r} sets the axis {old!r} to {new}, but input {other!r} "
+                        f"sets it to {earlier}. The model declares them equal: use one size.",
+                        name,
+                    )
+    return {
+        name: [meanings[size][0] if size in meanings else size for size in shape]
+        for name, spec in specs.items()
+        if (shape := given.get(name, spec.shape)) is not None
+    }
+
+
+def _impossible_shape(model: ir.Model) -> str | None:
+    """Why no runtime could run the folded graph, if shape inference can show that."""
+    for node in model.graph:
+        shape = node.outputs[0].shape if node.outputs else None
+        # A window that does not fit its input is inferred to give zero or fewer frames.
+        smallest = 1 if node.op_type in ("Conv", "MaxPool", "AveragePool", "STFT") else 0
+        if shape is not None and any(isinstance(s, int) and s < smallest for s in shape):
+            return f"the input is too short for the {node.op_type} node {node.name!r}"
+    try:
+        with quiet_libraries():
+            onnx.shape_inference.infer_shapes(ir.to_proto(model), strict_mode=True)
+    except onnx.shape_inference.InferenceError as error:
+        return re.sub(r"\[\w+Error\] |Inference error\(s\): ", "", str(error).splitlines()[0])
+    return None

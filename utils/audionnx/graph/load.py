@@ -1,0 +1,185 @@
+"""Read and write ONNX files, and say what a file is when it is not a model. See notebook 01."""
+
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from audionnx.errors import ModelFileError
+from audionnx.files import PathLike, atomic_write
+from audionnx.graph.walk import all_tensors, bodies
+
+ModelLike = PathLike | onnx.ModelProto
+
+MAX_MODEL_BYTES = 2**31 - 1  # protobuf's own limit; external weights count towards it
+MAX_NESTING = 24  # Silero nests 4 deep, and protobuf gives up near 32
+
+_UNPACK = "an archive. Unpack it and load the .onnx file inside"
+_SIGNATURES = {
+    b"version https://git-lfs": (
+        "a Git LFS pointer, not the model itself. Run `git lfs pull`, or download the file directly"
+    ),
+    b"<": "an HTML page, not a model. Download the raw file, not the page that shows it",
+    b"{": "JSON text, such as a configuration or a server's error. Load the .onnx file instead",
+    b"PK\x03\x04": (
+        "a zip archive or a PyTorch checkpoint. Unpack it, or export the checkpoint to ONNX"
+    ),
+    b"\x1f\x8b": f"gzip data, {_UNPACK}",
+    b"BZh": f"bzip2 data, {_UNPACK}",
+    b"\xfd7zXZ": f"xz data, {_UNPACK}",
+    b"7z\xbc\xaf": f"7-Zip data, {_UNPACK}",
+    b"\x28\xb5\x2f\xfd": f"Zstandard data, {_UNPACK}",
+    b"\x80": "a Python pickle, such as a PyTorch checkpoint. Export the model to ONNX",
+    b"\x89HDF": "an HDF5 file, such as a Keras model. Convert it to ONNX",
+    b"RIFF": "audio or video, not a model. Check the order of your arguments",
+}
+_TAGS_AT_OFFSET = {
+    (257, b"ustar"): f"tar data, {_UNPACK}",
+    (4, b"TFL3"): "a TensorFlow Lite model. Convert it to ONNX",
+    (4, b"ORTM"): "in ONNX Runtime's own .ort format. Load the .onnx file that it was made from",
+}
+
+
+def load_model(path: PathLike, *, external_data: bool = True) -> onnx.ModelProto:
+    """Read a model with its external weights, which must lie inside the model's folder.
+
+    Refuses models over 2 GiB, weights included, and subgraphs nested over 24 deep.
+    """
+    path = Path(path)
+    if not path.exists():
+        raise FileNotFoundError(f"There is no model file at {path}. Check the path.")
+    if not path.is_file():
+        raise ModelFileError(f"{path} is a folder or a device. Name the .onnx file itself.")
+    size = path.stat().st_size
+    _check_size(size, path.name)
+    model = _parse(path.read_bytes(), path.name)
+    _check_nesting(model, path.name)
+    if external_data:
+        _read_external_data(model, path, size)
+    return model
+
+
+def as_model(model: ModelLike) -> onnx.ModelProto:
+    """The model behind a helper's `model` argument. It may be the caller's own: never edit it."""
+    if not isinstance(model, onnx.ModelProto):
+        if not isinstance(model, str) and not hasattr(model, "__fspath__"):
+            raise TypeError(f"model must be a path or onnx.ModelProto, not {type(model).__name__}.")
+        return load_model(model)
+    if not model.HasField("graph"):
+        raise ModelFileError("This ModelProto has no graph. Read the file with load_model(path).")
+    _check_nesting(model, "The model")
+    for tensor in filter(is_external, all_tensors(model)):
+        raise ModelFileError(
+            f"The weight {tensor.name!r} is stored outside this ModelProto. "
+            "Pass the model's path instead, so that its external data can be found.",
+            tensor.name,
+        )
+    return model
+
+
+def save_model(model: onnx.ModelProto, path: PathLike, *, overwrite: bool = False) -> None:
+    """Write a model as one file, atomically. An existing file is replaced only on request."""
+    with atomic_write(path, overwrite=overwrite) as file:
+        file.write(as_model(model).SerializeToString())
+
+
+def is_external(tensor: onnx.TensorProto) -> bool:
+    return tensor.data_location == onnx.TensorProto.EXTERNAL
+
+
+def external_location(tensor: onnx.TensorProto) -> str:
+    return next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
+
+
+def _parse(data: bytes, name: str) -> onnx.ModelProto:
+    if not data:
+        raise ModelFileError(f"{name} is empty (0 bytes). Download or export it again.")
+    try:
+        model = onnx.ModelProto.FromString(data)
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise _too_deep(name) from error
+    else:
+        if model.graph.output and model.opset_import:
+            return model
+    raise ModelFileError(f"{name} is {_what_it_is(data)}.")
+
+
+def _what_it_is(data: bytes) -> str:
+    start = data[:512].removeprefix(b"\xef\xbb\xbf").lstrip()
+    for (offset, tag), meaning in _TAGS_AT_OFFSET.items():
+        if data.startswith(tag, offset):
+            return meaning
+    for signature, meaning in _SIGNATURES.items():
+        if start.startswith(signature):
+            return meaning
+    if data.startswith(b"\x08"):  # the IR version, which writers put first
+        return (
+            f"truncated or corrupt: it starts like an ONNX model, but its {len(data):,} bytes "
+            "do not hold a whole one. Download or export it again"
+        )
+    return "not an ONNX model. Check the path, or download it again"
+
+
+def _check_size(size: int, name: str) -> None:
+    if size > MAX_MODEL_BYTES:
+        raise ModelFileError(
+            f"{name} takes {size / 2**30:.1f} GiB, over the limit of 2 GiB with its weights. "
+            "Work on one part of it, such as the encoder, or use the runtime directly."
+        )
+
+
+def _too_deep(name: str) -> ModelFileError:
+    return ModelFileError(
+        f"{name} nests subgraphs over the limit of {MAX_NESTING} deep. "
+        "Export it again with less control flow."
+    )
+
+
+def _check_nesting(model: onnx.ModelProto, name: str) -> None:
+    if any(depth > MAX_NESTING for _, depth in bodies(model)):
+        raise _too_deep(name)
+
+
+def _read_external_data(model: onnx.ModelProto, path: Path, size: int) -> None:
+    spans = [(t, *_external_span(t, path)) for t in all_tensors(model) if is_external(t)]
+    _check_size(size + sum(length for *_, length in spans), path.name)
+    for tensor, source, offset, length in spans:
+        with source.open("rb") as file:
+            file.seek(offset)
+            tensor.raw_data = file.read(length)
+        tensor.ClearField("data_location")
+        tensor.ClearField("external_data")
+
+
+def _external_span(tensor: onnx.TensorProto, path: Path) -> tuple[Path, int, int]:
+    """The file, offset and length of one external weight."""
+    location = external_location(tensor)
+
+    def refuse(problem: str) -> ModelFileError:
+        return ModelFileError(
+            f"{path.name} keeps the weight {tensor.name!r} as external data in {location!r}, "
+            f"which {problem}.",
+            tensor.name,
+        )
+
+    source = (path.parent / location.replace("\0", "")).resolve()
+    # Hugging Face's cache links a model and its weights to one other folder.
+    linked_together = source.parent == path.resolve().parent and Path(location).name == location
+    if not source.is_relative_to(path.parent.resolve()) and not linked_together:
+        raise refuse("is outside the model's folder. Save the model again with its data beside it")
+    if not source.is_file():
+        raise refuse("is missing. Put that file in the same folder as the model")
+    with source.open("rb") as file:
+        if file.read(64).startswith(b"version https://git-lfs"):
+            raise refuse("is a Git LFS pointer. Run `git lfs pull`, or download it directly")
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    available = source.stat().st_size
+    try:
+        offset = int(entries.get("offset", 0))
+        length = int(entries.get("length", available - offset))
+    except ValueError:
+        raise refuse("it addresses with an unreadable offset. Export the model again") from None
+    if offset < 0 or length < 0 or offset + length > available:
+        raise refuse("is truncated. Download it again")
+    return source, offset, length

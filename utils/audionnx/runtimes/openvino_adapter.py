@@ -1,0 +1,43 @@
+"""OpenVINO on the CPU, in full float32."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from audionnx.extras import require
+from audionnx.runtimes.protocol import Job, StageListener
+
+openvino = require("openvino", "openvino")
+
+
+class OpenVinoSession:
+    """Options: `threads`, and any property of OpenVINO's CPU plugin."""
+
+    def __init__(self, job: Job, entering: StageListener) -> None:
+        # Left alone, OpenVINO computes in bfloat16 on processors that have it.
+        settings = {"INFERENCE_PRECISION_HINT": "f32", **job.options}
+        if threads := settings.pop("threads", None):
+            settings["INFERENCE_NUM_THREADS"] = threads
+        core = openvino.Core()
+        model = core.read_model(job.path)
+        entering("optimise")
+        compiled = core.compile_model(model, "CPU", settings)
+        self._request = compiled.create_infer_request()
+        self.version: str = openvino.__version__.split("-")[0]
+        self.device = "CPU"
+        self._job = job
+        # An input that feeds nothing is dropped, and one that is passed through may be renamed.
+        self._ports = {
+            name: index
+            for index, port in enumerate(compiled.inputs)
+            for name in port.get_names() & set(job.inputs)
+        }
+        if len(compiled.inputs) == len(job.inputs):
+            self._ports = {name: index for index, name in enumerate(job.inputs)} | self._ports
+
+    def run(self, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        if feeds.keys() != set(self._job.inputs):  # a missing one would act as zeros
+            raise ValueError(f"OpenVINO takes exactly the inputs {list(self._job.inputs)}.")
+        inputs = {index: feeds[name] for name, index in self._ports.items()}
+        results = self._request.infer(inputs, share_inputs=False)
+        return dict(zip(self._job.outputs, results.to_tuple(), strict=True))

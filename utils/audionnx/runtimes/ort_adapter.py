@@ -1,0 +1,36 @@
+"""ONNX Runtime."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnxruntime as ort
+
+from audionnx.runtimes.protocol import Job
+
+
+class OrtSession:
+    """Options: `threads`, `providers`, `disabled_optimizers`, any `SessionOptions` attribute
+    (enums by name, such as `"ORT_DISABLE_ALL"`), and dotted session configuration keys."""
+
+    def __init__(self, job: Job) -> None:
+        options = dict(job.options)
+        providers = options.pop("providers", ["CPUExecutionProvider"])
+        disabled = options.pop("disabled_optimizers", None)
+        settings = ort.SessionOptions()
+        settings.log_severity_level = 4  # errors are raised anyway
+        settings.intra_op_num_threads = options.pop("threads", 0)
+        for key, value in options.items():
+            if "." in key:
+                settings.add_session_config_entry(key, str(value))
+                continue
+            choices = getattr(type(getattr(settings, key)), "__members__", None)
+            setattr(settings, key, choices[getattr(value, "name", value)] if choices else value)
+        self.session = ort.InferenceSession(
+            job.path, settings, providers=providers, disabled_optimizers=disabled
+        )
+        self.version: str = ort.__version__
+        self.device: str = self.session.get_providers()[0]
+        self._outputs = list(job.outputs)
+
+    def run(self, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return dict(zip(self._outputs, self.session.run(self._outputs, feeds), strict=True))

@@ -1,0 +1,42 @@
+"""The two ways to use a runtime: once in a child process, or many times in this one."""
+
+import warnings
+
+import numpy as np
+import onnx
+
+from audionnx.graph.load import ModelLike, as_model
+from audionnx.graph.signature import Arrays, Feeds, model_feeds
+from audionnx.runtimes.child import TIMEOUT_SECONDS, ChildSession, Options, written_job
+from audionnx.runtimes.protocol import Session, open_adapter
+
+
+def run(
+    model: ModelLike,
+    feeds: Feeds,
+    runtime: str = "onnxruntime",
+    *,
+    options: Options | None = None,
+    timeout: float = TIMEOUT_SECONDS,
+    memory_limit: int | None = None,
+) -> Arrays:
+    """Run a model once in a child process, and return its outputs by name.
+
+    A wrong feed raises `InputError`. A runtime's error, crash or hang raises `RuntimeFailure`.
+    `options` holds `threads` and the runtime's own settings. See notebook 02.
+    """
+    model = as_model(model)
+    arrays = model_feeds(model, feeds)
+    for name, array in arrays.items():
+        if isinstance(array, np.ndarray) and array.dtype.kind == "f" and np.isnan(array).any():
+            warnings.warn(f"Input {name!r} holds NaN, so the outputs mean little.", stacklevel=2)
+    with ChildSession(model, runtime, options, timeout=timeout, memory_limit=memory_limit) as child:
+        return child.run(arrays)
+
+
+def open_in_process(
+    model: onnx.ModelProto, runtime: str, options: Options | None = None
+) -> Session:
+    """Open a model in this process. Try it in a `ChildSession` first: a crash here is fatal."""
+    with written_job(model, options) as job:
+        return open_adapter(runtime, job)

@@ -1,0 +1,46 @@
+"""Plots, players and widgets for the notebooks. Importing this sets the course's plot style."""
+
+# ruff: noqa: E402
+from audionnx.extras import require
+
+for _module in ("matplotlib", "IPython", "ipywidgets", "soundfile"):
+    require(_module, "show")
+
+from audionnx.show.drawing import graph, neighbourhood
+from audionnx.show.failures import expect_error
+from audionnx.show.players import players
+from audionnx.show.plots import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    PURPLE,
+    RED,
+    bars,
+    rows,
+    spectrograms,
+    speech,
+    table,
+    waveform,
+)
+from audionnx.show.viewer import netron
+
+__all__ = [
+    "BLUE",
+    "GREEN",
+    "GREY",
+    "ORANGE",
+    "PURPLE",
+    "RED",
+    "bars",
+    "expect_error",
+    "graph",
+    "neighbourhood",
+    "netron",
+    "players",
+    "rows",
+    "spectrograms",
+    "speech",
+    "table",
+    "waveform",
+]

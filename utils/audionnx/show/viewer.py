@@ -1,0 +1,47 @@
+"""Netron, inside the notebook."""
+
+import atexit
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from IPython.display import IFrame
+
+from audionnx.errors import AudionnxError
+from audionnx.extras import require
+from audionnx.graph.load import ModelLike, as_model
+
+# Netron has one model a process, so each viewer gets a process. It ends when its input closes.
+_SERVER = """
+import netron, sys
+print(netron.serve(sys.argv[1], address=("127.0.0.1", 0))[1], flush=True)
+sys.stdin.read()
+"""
+
+
+def netron(model: ModelLike, height: int = 480) -> IFrame:
+    """Browse a model in Netron, served on this machine's loopback address until the kernel ends.
+
+    Netron's own page may send usage analytics. The model does not leave the machine.
+    """
+    require("netron", "show")
+    content = as_model(model).SerializeToString()
+    # Netron serves every file beside the model, so the model gets a folder to itself.
+    folder = tempfile.TemporaryDirectory(prefix="audionnx-", ignore_cleanup_errors=True)
+    atexit.register(folder.cleanup)
+    path = Path(folder.name) / "model.onnx"
+    path.write_bytes(content)
+    server = subprocess.Popen(
+        [sys.executable, "-P", "-c", _SERVER, path.name],
+        cwd=folder.name,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+    )
+    atexit.register(server.communicate)
+    assert server.stdout
+    port = server.stdout.readline().strip()
+    if not port.isdigit():
+        raise AudionnxError("Netron did not start. Run `netron MODEL` in a terminal to see why.")
+    return IFrame(f"http://127.0.0.1:{int(port)}", width="100%", height=height)

@@ -1,0 +1,1 @@
+"""Run a model chunk by chunk, carrying its state."""

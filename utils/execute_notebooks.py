@@ -1,0 +1,60 @@
+"""Re-execute notebooks in place and keep only the metadata that readers need.
+
+Arguments are the starts of notebook names, such as `03`. With none, every notebook runs.
+"""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+
+from audionnx.files import atomic_write
+
+NOTEBOOKS = Path(__file__).resolve().parents[1] / "notebooks"
+METADATA = {
+    "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
+    "language_info": {"name": "python", "pygments_lexer": "ipython3"},
+}
+
+
+def clean(notebook: nbformat.NotebookNode) -> None:
+    notebook.metadata = nbformat.from_dict(METADATA)
+    for cell in notebook.cells:
+        tags = cell.metadata.get("tags", [])
+        cell.metadata = nbformat.from_dict({"tags": tags} if tags else {})
+        if "solution" in tags:
+            cell.metadata.tags = sorted({*tags, "hide-cell"})  # folded on the site
+            cell.metadata.jupyter = {"source_hidden": True, "outputs_hidden": True}
+        for output in cell.get("outputs", []):
+            # Without its kernel, a saved widget shows only an error.
+            output.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)
+
+
+def execute(path: Path) -> None:
+    notebook = nbformat.read(path, as_version=4)
+    client = NotebookClient(
+        notebook, kernel_name="python3", timeout=600, coalesce_streams=True, record_timing=False
+    )
+    client.execute(cwd=str(path.parent))
+    clean(notebook)
+    with atomic_write(path, overwrite=True) as file:
+        file.write(f"{nbformat.writes(notebook)}\n".encode())
+
+
+def main(starts: list[str]) -> None:
+    os.environ["AUDIONNX_NO_PROGRESS"] = "1"
+    for start in starts or [""]:
+        paths = sorted(NOTEBOOKS.glob(f"{Path(start).stem}*.ipynb"))
+        if not paths:
+            sys.exit(f"No notebook's name starts with {start!r}.")
+        for path in paths:
+            began = time.perf_counter()
+            execute(path)
+            print(f"{path.name}: {time.perf_counter() - began:.0f} s", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,152 @@
+"""Make the course's environment if it is missing or out of date, then work in it.
+
+    python utils/launch.py lab          open JupyterLab on the notebook index
+    python utils/launch.py test         run every check
+    python utils/launch.py notebooks    re-execute the notebooks and clean their metadata
+    python utils/launch.py run CMD ...  run any command, such as `audionnx fetch`
+
+This file uses only the standard library, because it runs before anything is installed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+PREFIX = ROOT / ".environment"
+WINDOWS = os.name == "nt"
+
+CHECKS = [
+    "ruff check .",
+    "ruff format --check .",
+    "mypy",
+    "lint-imports",
+    "audionnx fetch --allow-missing",
+    "pytest -n 2 --dist loadfile --nbval --nbval-current-env "
+    "--nbval-sanitize-with tests/nbval.cfg notebooks tests",
+]
+
+
+def variables() -> dict[str, str]:
+    """The process environment with ours activated."""
+    folders = [".", "Scripts", "Library/bin"] if WINDOWS else ["bin"]
+    path = os.pathsep.join([*(str(PREFIX / name) for name in folders), os.environ.get("PATH", "")])
+    return {
+        **{name: value for name, value in os.environ.items() if name != "PYTHONHOME"},
+        "PATH": path,
+        "PYTHONNOUSERSITE": "1",
+        "PYTHONUTF8": "1",
+        "ORT_DISABLE_TELEMETRY": "1",
+        "OPENVINO_TELEMETRY_OPTOUT": "1",
+    }
+
+
+def call(*words: str | Path, cwd: Path = ROOT) -> None:
+    """Run a command in the environment, and stop if it fails."""
+    print("+", *words, flush=True, file=sys.stderr)
+    env = variables()
+    program = shutil.which(str(words[0]), path=env["PATH"])
+    if program is None:
+        sys.exit(f"There is no command called {words[0]}.")
+    if code := subprocess.call([program, *map(str, words[1:])], cwd=cwd, env=env):
+        sys.exit(code)
+
+
+def find_conda() -> str | None:
+    found = [shutil.which(name) for name in ("micromamba", "mamba", "conda")]
+    # An activated shell has these as functions, which only their variables reveal.
+    found += [os.environ.get(name) for name in ("MAMBA_EXE", "CONDA_EXE")]
+    return next(filter(None, found), None)
+
+
+def pip_requirements() -> list[str]:
+    """The pinned packages in the pip list of environment.yml."""
+    section = (ROOT / "environment.yml").read_text(encoding="utf-8").split("- pip:\n")[1]
+    entries = [line.split("#")[0].strip()[2:] for line in section.splitlines()]
+    return [entry for entry in entries if entry and not entry.startswith("-e")]
+
+
+def fingerprint(part: str) -> str:
+    """Changes when the requirements of "base" or of an extra change, or the checkout moves."""
+    names = ["environment.yml"] if part == "base" else ["environment.yml", "pyproject.toml"]
+    files = [(ROOT / name).read_bytes() for name in names]
+    return hashlib.sha256(b"".join([*files, os.fsencode(ROOT)])).hexdigest()
+
+
+def is_current(part: str) -> bool:
+    stamp = PREFIX / f"{part}.stamp"
+    return stamp.is_file() and stamp.read_text() == fingerprint(part)
+
+
+def mark_current(part: str) -> None:
+    (PREFIX / f"{part}.stamp").write_text(fingerprint(part))
+
+
+def install_extra(extra: str) -> None:
+    if not is_current(extra):
+        call("python", "-m", "pip", "install", "-q", *pip_requirements(), "-e", f".[{extra}]")
+        mark_current(extra)
+
+
+def create_environment(use_conda: bool) -> None:
+    conda = find_conda() if use_conda else None
+    if not conda and sys.version_info < (3, 11):
+        sys.exit("Without conda this needs Python 3.11 or later. Install that, or micromamba.")
+    print(f"Building {PREFIX.name} with {conda or 'venv and pip'}. This takes a few minutes, once.")
+    if PREFIX.exists():
+        shutil.rmtree(PREFIX)
+    if conda:
+        # The classic conda has no --yes here, but reads this variable.
+        os.environ["CONDA_ALWAYS_YES"] = os.environ["MAMBA_ALWAYS_YES"] = "true"
+        call(conda, "env", "create", "--quiet", "--prefix", PREFIX, "--file", "environment.yml")
+        mark_current("course")
+    else:
+        call(sys.executable, "-m", "venv", PREFIX)
+    mark_current("base")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("command", choices=["lab", "test", "notebooks", "run"])
+    parser.add_argument("--tensorflow", action="store_true", help="install it, for notebook 10")
+    parser.add_argument("--no-conda", action="store_true", help="build with venv and pip")
+    words = sys.argv[1:]
+    split = words.index("run") + 1 if "run" in words else len(words)
+    options, rest = parser.parse_known_args(words[:split])
+    rest += words[split:]
+    if options.command == "run" and not rest:
+        parser.error("run needs a command, such as: run audionnx fetch")
+
+    if not is_current("base"):
+        create_environment(use_conda=not options.no_conda)
+    install_extra("course")
+    if options.command in ("test", "notebooks"):
+        install_extra("test")
+    elif options.tensorflow:
+        install_extra("tensorflow")
+
+    if options.command == "lab":
+        call("audionnx", "lab", *rest)
+    elif options.command == "notebooks":
+        call("python", "utils/execute_notebooks.py", *rest)
+    elif options.command == "run":
+        call(*rest, cwd=Path.cwd())
+    else:
+        for check in CHECKS[:-1]:
+            call(*check.split())
+        call(*CHECKS[-1].split(), *rest)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except KeyboardInterrupt:
+        sys.exit(130)
