@@ -17,13 +17,15 @@ import onnx
 from audionnx.errors import RuntimeFailure, Stage
 from audionnx.graph.signature import Arrays, input_specs, output_specs
 from audionnx.runtimes.protocol import Job, check_runtime
+from audionnx.runtimes.releases import install_release
 from audionnx.runtimes.wire import receive, send
 
 TIMEOUT_SECONDS = 120.0
 Options = Mapping[str, Any]
 
 _START_WORKER = (
-    "import sys; sys.path.append(sys.argv[1]); from audionnx.runtimes.worker import main; main()"
+    "import sys; sys.path.append(sys.argv[1]); sys.path[:0] = sys.argv[2:]; "
+    "from audionnx.runtimes.worker import main; main()"
 )
 
 
@@ -41,6 +43,7 @@ class ChildSession:
 
     Feeds go to the runtime unchecked. Every failure is a `RuntimeFailure`. `timeout` applies to
     loading and to each call. On Linux, `memory_limit` defaults to 3/4 of the machine's bytes.
+    `runtime` may name a release, as in `"onnxruntime==1.18.0"`.
     """
 
     def __init__(
@@ -52,7 +55,11 @@ class ChildSession:
         timeout: float = TIMEOUT_SECONDS,
         memory_limit: int | None = None,
     ) -> None:
-        check_runtime(runtime)
+        name = check_runtime(runtime)
+        folders = [
+            Path(__file__).parents[2],
+            *([install_release(runtime)] if name != runtime else []),
+        ]
         self.runtime, self.timeout = runtime, timeout
         self._stage: Stage = "load"
         with contextlib.ExitStack() as resources:
@@ -61,14 +68,14 @@ class ChildSession:
             self._log = resources.enter_context(tempfile.TemporaryFile())
             self._process = subprocess.Popen(
                 # -P keeps a stray numpy.py in the working folder from being imported.
-                [sys.executable, "-P", "-c", _START_WORKER, str(Path(__file__).parents[2])],
+                [sys.executable, "-P", "-c", _START_WORKER, *map(str, folders)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
                 env=os.environ | {"RUST_BACKTRACE": "0"},
             )
             resources.callback(self._stop)
-            self.version, self.device, self.load_seconds = self._ask((runtime, job, memory_limit))
+            self.version, self.device, self.load_seconds = self._ask((name, job, memory_limit))
             self._resources = resources.pop_all()
         self._stage = "run"
 

@@ -1,6 +1,7 @@
 """What every adapter offers. Adapters import only NumPy and their runtime, so that a child
 process starts quickly and can use an older release."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -10,6 +11,7 @@ import numpy as np
 from audionnx.errors import InputError, Stage
 
 RUNTIMES = ("onnxruntime", "tract", "openvino")
+RELEASE = re.compile(r"onnxruntime==(0|[1-9]\d{0,2})(\.(0|[1-9]\d{0,2})){2}", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -35,14 +37,22 @@ class Session(Protocol):
 StageListener = Callable[[Stage], None]
 
 
-def check_runtime(runtime: str) -> None:
-    if runtime not in RUNTIMES:
-        raise InputError(f"There is no runtime {runtime!r}. Choose from: {', '.join(RUNTIMES)}.")
+def check_runtime(runtime: str) -> str:
+    """The runtime's name without any release: `"onnxruntime"` for `"onnxruntime==1.18.0"`."""
+    if runtime not in RUNTIMES and not (isinstance(runtime, str) and RELEASE.fullmatch(runtime)):
+        raise InputError(
+            f"There is no runtime {runtime!r}. Choose from: {', '.join(RUNTIMES)}, "
+            "or a release such as onnxruntime==1.18.0."
+        )
+    return runtime.partition("==")[0]
 
 
 def open_adapter(runtime: str, job: Job, entering: StageListener = lambda stage: None) -> Session:
     """Open `job` in this process. `entering` hears each stage begin, so a crash can be placed."""
-    check_runtime(runtime)
+    if check_runtime(runtime) != runtime:
+        raise InputError(
+            f"{runtime} can run only in a child process. Use run, diagnose or ChildSession."
+        )
     if runtime == "onnxruntime":
         from audionnx.runtimes.ort_adapter import OrtSession
 
