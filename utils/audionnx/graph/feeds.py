@@ -51,7 +51,7 @@ def plausible_feeds(model: ModelLike, length: int | None = None) -> Arrays:
     """
     model = as_model(model)
     specs = input_specs(model)
-    stateful = {name for name, spec in specs.items() if _is_state(spec)}
+    stateful = {name for name, spec in specs.items() if is_state(spec)}
     if stateful >= {name for name, spec in specs.items() if len(spec.shape or ()) > 1}:
         stateful = set()  # something has to be the signal
     sizes: dict[object, int] = {}  # by axis name, so that axes declared equal are equal
@@ -76,7 +76,7 @@ def plausible_feeds(model: ModelLike, length: int | None = None) -> Arrays:
     }
 
 
-def _is_state(spec: TensorSpec) -> bool:
+def is_state(spec: TensorSpec) -> bool:
     return spec.dtype is not None and spec.dtype.kind == "f" and bool(_STATE.search(spec.name))
 
 
@@ -140,7 +140,7 @@ def _usual_length(model: onnx.ModelProto, spec: TensorSpec, has_state: bool) -> 
 
 
 def _values(
-    model: onnx.ModelProto, spec: TensorSpec, shape: tuple[int, ...], is_state: bool, length: int
+    model: onnx.ModelProto, spec: TensorSpec, shape: tuple[int, ...], stateful: bool, length: int
 ) -> np.ndarray:
     count = math.prod(shape)
     if spec.dtype is None or count > 1 << 28:
@@ -152,7 +152,7 @@ def _values(
         values = "a"
     elif "mask" in spec.name.lower():
         values = "pad" not in spec.name.lower()  # a padding mask marks what to ignore
-    elif is_state or spec.dtype.kind == "b":
+    elif stateful or spec.dtype.kind == "b":
         values = 0
     elif len(shape) < 2 and count <= 4:
         values = _setting(model, spec, length)

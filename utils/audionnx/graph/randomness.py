@@ -37,7 +37,7 @@ def noise_as_inputs(model: ModelLike) -> tuple[onnx.ModelProto, dict[str, str]]:
         return copy, {}
     if copy.functions:
         copy = onnx.inliner.inline_local_functions(copy)
-    types = _known_types(copy)
+    types = known_types(copy)
     taken = {*types, *(name for node in all_nodes(copy) for name in node.output)}
     free_names = (name for i in itertools.count() if (name := f"noise_{i}") not in taken)
     replaced = {}
@@ -49,7 +49,7 @@ def noise_as_inputs(model: ModelLike) -> tuple[onnx.ModelProto, dict[str, str]]:
     return copy, replaced
 
 
-def _known_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
+def known_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
     types: dict[str, onnx.TypeProto] = {}
     for body, _ in bodies(onnx.shape_inference.infer_shapes(model)):
         if isinstance(body, onnx.GraphProto):

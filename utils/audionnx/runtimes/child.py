@@ -85,8 +85,22 @@ class ChildSession:
 
     def timed(self, feeds: Arrays, repeats: int) -> tuple[Arrays, list[float]]:
         """The last of `repeats` runs, and the seconds that each took inside the child."""
-        outputs, seconds = self._ask((dict(feeds), repeats))
+        outputs, seconds = self._ask(("run", dict(feeds), repeats))
         return outputs, seconds
+
+    def reopen(self, model: onnx.ModelProto, options: Options | None = None) -> None:
+        """Open another model in the same process, which is quicker than starting a new one."""
+        with written_job(model, options) as job:
+            self._ask(("open", job))
+
+    def call(self, method: str, *arguments: object) -> Any:
+        """Call a method that only this session's adapter has."""
+        return self._ask((method, *arguments))
+
+    def printed(self) -> str:
+        """The end of what the child has written to its standard output and error."""
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - (1 << 18)))
+        return self._log.read().decode(errors="replace")
 
     def close(self) -> None:
         self._resources.close()

@@ -53,6 +53,10 @@ def open_adapter(runtime: str, job: Job, entering: StageListener = lambda stage:
         raise InputError(
             f"{runtime} can run only in a child process. Use run, diagnose or ChildSession."
         )
+    if runtime == "onnxruntime" and job.options.get("stepwise"):
+        from audionnx.runtimes.stepper import Stepper
+
+        return Stepper(job)
     if runtime == "onnxruntime":
         from audionnx.runtimes.ort_adapter import OrtSession
 

@@ -55,9 +55,16 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         return
     send(replies, ("ok", (session.version, session.device, time.perf_counter() - start)))
     while True:
-        feeds, repeats = receive(requests)
+        request, *arguments = receive(requests)
         try:
-            reply: tuple[str, Any] = ("ok", timed_runs(session, feeds, repeats))
+            answer: Any = None
+            if request == "open":
+                session = open_adapter(runtime, *arguments)
+            elif request == "run":
+                answer = timed_runs(session, *arguments)
+            else:
+                answer = getattr(session, request)(*arguments)
+            reply: tuple[str, Any] = ("ok", answer)
         except Exception as error:
             reply = ("error", str(error) or repr(error))
         send(replies, reply)

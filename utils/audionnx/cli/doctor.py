@@ -1,0 +1,45 @@
+"""Say why a model fails in a runtime, where the fault starts, and how to fix it.
+
+Exits with 0 if the model works, 1 if a fault was found, and 2 if it could not be examined.
+"""
+
+import argparse
+import json
+import sys
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="an .onnx file")
+    parser.add_argument("--inputs", metavar="X.npz", help="feeds by input name; else made up")
+    parser.add_argument(
+        "--runtime",
+        default="onnxruntime",
+        help="onnxruntime (the default), tract, openvino, or a release: onnxruntime==1.18.0",
+    )
+    parser.add_argument("--json", action="store_true", help="print the diagnosis as JSON")
+    parser.add_argument(
+        "--timeout", type=float, default=60.0, help="seconds for each load and run (default 60)"
+    )
+    parser.add_argument(
+        "--reproducer", metavar="FOLDER", help="also write a small failing model and its inputs"
+    )
+
+
+def execute(options: argparse.Namespace) -> int:
+    from audionnx.diagnose import diagnose, reproducer
+    from audionnx.errors import InputError
+    from audionnx.graph.feeds import load_feeds
+
+    if options.reproducer and not options.inputs:
+        raise InputError("--reproducer needs the feeds that fail. Give them with --inputs.")
+    feeds = load_feeds(options.inputs) if options.inputs else None
+    found = diagnose(options.model, feeds, options.runtime, timeout=options.timeout)
+    text = json.dumps(found.as_dict(), indent=2) if options.json else str(found)
+    encoding = sys.stdout.encoding or "utf-8"  # a node's name may not suit a Windows console
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    if options.reproducer and feeds is not None and found.stage not in (None, "file", "feed"):
+        written = reproducer(
+            options.model, feeds, options.reproducer, options.runtime, timeout=options.timeout
+        )
+        print(written, file=sys.stderr if options.json else sys.stdout)
+    return int(not found.ok)

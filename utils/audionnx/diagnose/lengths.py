@@ -1,0 +1,142 @@
+"""Find the nearest input length that works, by trying lengths."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+from audionnx.diagnose.case import Case
+from audionnx.diagnose.lineage import Size
+from audionnx.diagnose.result import Diagnosis
+from audionnx.graph.signature import Arrays, input_specs
+from audionnx.runtimes.trace import Trace
+
+SEARCH_SECONDS = 20.0
+LONGEST = 1 << 22
+
+
+class Lengths:
+    """A search along one free axis: the one where `end` lies, or else the longest there is.
+
+    Each search gives None if nothing that it tried works, or if its time runs out.
+    """
+
+    def __init__(self, case: Case, end: Size | None = None) -> None:
+        self.case = case
+        self._free = [
+            (name, axis)
+            for name, spec in input_specs(case.model).items()
+            for axis in range(getattr(case.feeds[name], "ndim", 0))
+            if spec.shape is None or not isinstance(spec.shape[axis], int)
+        ]
+        chosen = max(self._free[::-1], key=self._size, default=None)
+        if end and end.is_axis and end.value.is_input:
+            chosen = (end.value.name, end.index)
+        self.axis = chosen if chosen in self._free else None
+        self.length = self._size(self.axis) if self.axis else 0
+        self._works = {self.length: False}
+        self._start = time.monotonic()
+
+    def advise(self, diagnosis: Diagnosis, length: int | None) -> Diagnosis:
+        """`diagnosis`, with the length that was found added to its fix."""
+        if length is None or self.axis is None:
+            return diagnosis
+        self.case.working_feeds = self._resized(length)
+        advice = (
+            f"The nearest length found to work is {length} on axis {self.axis[1]} of "
+            f"{self.axis[0]!r}, which has {self.length}."
+        )
+        return diagnosis.but(fix=f"{diagnosis.fix} {advice}", nearest_length=length)
+
+    def longer(self) -> int | None:
+        return self._first(1 << power for power in range(23) if 1 << power > self.length)
+
+    def shorter(self) -> int | None:
+        return self._first(1 << power for power in range(22, -1, -1) if 1 << power < self.length)
+
+    def nearby(self, stride: int = 1, multiple: int = 1, reach: int = 160) -> int | None:
+        """For faults that come and go with the length. About `stride` samples make a frame."""
+        close = itertools.takewhile(lambda _: self._spent() < 0.15, self._around(1, reach))
+        units = (multiple, *(stride << power for power in range(8)), *(1 << p for p in range(13)))
+        rounded = {(self.length // unit + up) * unit for unit in units for up in (0, 1)}
+        further = sorted({*self._around(stride, reach // 4), *rounded}, key=self._distance)
+        found = self._first(itertools.chain(close, further))
+        if found is None:
+            return None
+        mirrored = self._first([2 * self.length - found])
+        return min(found, mirrored or found, key=self._distance)
+
+    def reaching(self, size: Size, wanted: int) -> int | None:
+        """The nearest length at which `size`, which grows with the length, becomes `wanted`."""
+        growing = size.number < wanted
+
+        def has_arrived(length: int) -> bool:
+            steps = self._trace(length).steps
+            seen = (v for s in steps for v in (*s.inputs, *s.outputs) if v)
+            value = next((v for v in seen if v.name == size.value.name), None)
+            if value is None or len(value.shape) != len(size.value.shape):
+                return True  # something earlier fails, so this is too far
+            number = Size(value, size.index, size.is_axis).number
+            return number >= wanted if growing else number <= wanted
+
+        far = self.length * 2 + 1 if growing else 0
+        while self.axis and growing and far < LONGEST and not has_arrived(far):
+            far *= 2
+        return self._first([self._edge(self.length, far, has_arrived)]) if self.axis else None
+
+    def _first(self, candidates: Iterable[int]) -> int | None:
+        for length in (n for n in candidates if self.axis and 0 < n <= LONGEST):
+            if self._is_good(length):
+                low, high = sorted((length, self.length))
+                failed = [n for n, works in self._works.items() if not works and low <= n <= high]
+                return self._edge(max(failed, key=self._distance), length, self._is_good)
+        return None
+
+    def _edge(self, no: int, yes: int, test: Callable[[int], bool]) -> int:
+        while abs(yes - no) > 1:
+            middle = (yes + no) // 2
+            no, yes = (no, middle) if test(middle) else (middle, yes)
+        return yes
+
+    def _is_good(self, length: int) -> bool:
+        if length not in self._works:
+            self._trace(length)
+        return self._works[length]
+
+    def _trace(self, length: int) -> Trace:
+        trace = self.case.tracer.trace(self._resized(length)) if self._spent() < 1 else Trace()
+        emptied = [v for v in trace.results.values() if 0 in v.shape]
+        is_empty = len(emptied) == len(trace.results)
+        self._works[length] = trace.complete and not trace.failures and not is_empty
+        return trace
+
+    def _resized(self, length: int) -> Arrays:
+        """The feeds, cut or repeated. Axes and counts that went with the old length follow it."""
+        feeds = dict(self.case.feeds)
+        for name, axis in self._free:
+            if (name, axis) == self.axis or self._size((name, axis)) == self.length > 1:
+                array = feeds[name]
+                widths = [
+                    (0, max(0, length - self.length) * (a == axis)) for a in range(array.ndim)
+                ]
+                padded = np.pad(array, widths, "wrap" if array.size else "constant")
+                feeds[name] = padded.take(np.arange(length), axis)
+        for name, array in feeds.items():
+            is_count = isinstance(array, np.ndarray) and array.ndim < 2 and array.dtype.kind == "i"
+            if is_count and "len" in name.lower() and (array == self.length).all():
+                feeds[name] = np.full_like(array, length)
+        return feeds
+
+    def _around(self, stride: int, count: int) -> Iterator[int]:
+        for distance in range(stride, stride * count + 1, stride):
+            yield from (self.length + distance, self.length - distance)
+
+    def _size(self, axis: tuple[str, int]) -> int:
+        return int(self.case.feeds[axis[0]].shape[axis[1]])
+
+    def _distance(self, length: int) -> tuple[int, int]:
+        return abs(length - self.length), -length  # padding loses nothing, so it wins a tie
+
+    def _spent(self) -> float:
+        return (time.monotonic() - self._start) / SEARCH_SECONDS

@@ -1,0 +1,121 @@
+"""Follow one size back through a trace, to the input or the constant that set it.
+
+A size moves between two forms: the length of an axis, and a number in a small tensor. Shape
+turns the first into the second; Reshape, Expand, Range and their like turn it back.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from audionnx.runtimes.trace import Step, Value, attribute
+
+WINDOWED = {"AveragePool", "Conv", "ConvInteger", "LpPool", "MaxPool", "QLinearConv", "STFT"}
+_KEEP_AXES = WINDOWED | {"ConvTranspose", "DFT", "Pad", "Resize", "Slice", "Split", "Tile", "TopK"}
+_ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Mod", "Pow", "Min", "Max", "Clip", "Where"}
+
+
+@dataclass(frozen=True)
+class Size:
+    """Axis `index` of a value, or with `is_axis` false, the number at that flat index."""
+
+    value: Value
+    index: int
+    is_axis: bool = True
+
+    @property
+    def number(self) -> Any:
+        return (self.value.shape if self.is_axis else self.value.numbers)[self.index]
+
+
+def lineage(size: Size) -> list[Size]:
+    """`size`, and each size that it came from. It ends at an input, at a constant, or at a node
+    that works the size out from the data."""
+    chain = [size]
+    while earlier := _earlier(chain[-1]):
+        chain.append(earlier)
+    return chain
+
+
+def values_of(chain: list[Size]) -> list[Value]:
+    return [size.value for size in chain]
+
+
+def _earlier(size: Size) -> Size | None:
+    value = size.value
+    if value.source:  # a loop stacks its outputs along a new first axis
+        added = len(value.shape) - len(value.source.shape)
+        if not added and value.shape == value.source.shape:
+            return Size(value.source, size.index, size.is_axis)
+        return Size(value.source, size.index - 1) if added and size.is_axis and size.index else None
+    if not value.step or not (data := value.step.input(0)):
+        return None
+    return (_earlier_axis if size.is_axis else _earlier_number)(size, value.step, data)
+
+
+def _number(value: Value | None, index: int) -> Size | None:
+    return Size(value, index % len(value.numbers), False) if value and value.numbers else None
+
+
+def _earlier_axis(size: Size, step: Step, data: Value) -> Size | None:
+    axis, rank, second = size.index, len(size.value.shape), step.input(1)
+    if step.op == "ConstantOfShape":
+        return _number(data, axis)
+    if step.op == "Range":
+        return _number(second, 0)
+    if step.op == "Transpose":
+        return Size(data, attribute(step.node, "perm", range(rank)[::-1])[axis])
+    if step.op in ("Reshape", "Expand") and second and rank - axis <= len(second.numbers):
+        asked = _number(second, axis - rank)
+        if asked and asked.number == size.number and (step.op == "Reshape" or size.number != 1):
+            return asked
+    if step.op == "Resize" and (asked := _number(step.input(3), axis - rank)):
+        return asked
+    if step.op == "Slice" and (ends := step.input(2)):
+        axes = listed.numbers if (listed := step.input(3)) else range(len(ends.numbers))
+        for position, (sliced, end) in enumerate(zip(axes, ends.numbers, strict=False)):
+            if sliced % rank == axis and 0 <= end <= data.shape[axis]:  # else the end was clamped
+                return _number(ends, position)
+    if step.op in ("Conv", "ConvTranspose") and axis == 1 and second:
+        return Size(second, int(step.op == "ConvTranspose"))
+    if step.op in _KEEP_AXES and axis < len(data.shape):
+        return Size(data, axis)
+    others = [Size(v, i) for v in size.value.parents for i in range(len(v.shape))]
+    if step.op == "Concat":
+        parts = [other for other in others if other.index == axis]
+        return max(parts, key=lambda part: (not part.value.constant, part.number), default=None)
+    if equal := [other for other in others if other.number == size.number]:
+        return min(
+            equal, key=lambda o: (len(o.value.shape) - o.index != rank - axis, o.value.constant)
+        )
+    if step.op in ("Reshape", "Flatten"):
+        merged = [o for o in others if o.value is data and o.number not in size.value.shape]
+        return max(merged, key=lambda other: other.number or math.inf, default=None)
+    return None
+
+
+def _earlier_number(size: Size, step: Step, data: Value) -> Size | None:
+    index, second = size.index, step.input(1)
+    if step.op == "Shape":
+        return Size(data, range(len(data.shape))[attribute(step.node, "start", 0) :][index])
+    if step.op == "Size" and data.shape:
+        return Size(data, data.shape.index(max(data.shape)))
+    if step.op == "Concat" and len(size.value.shape) == 1:
+        for part in size.value.parents:
+            if index < part.shape[0]:
+                return _number(part, index)
+            index -= part.shape[0]
+    if step.op in ("Gather", "Slice") and len(data.shape) == 1 and second and second.numbers:
+        picked = second.numbers[index] if step.op == "Gather" else second.numbers[0] + index
+        if (earlier := _number(data, picked)) and earlier.number == size.number:
+            return earlier
+    if step.op in _ARITHMETIC:
+        operands = size.value.parents[step.op == "Where" :]
+        options = [option for value in operands if (option := _number(value, index))]
+        if step.op in ("Min", "Max", "Clip", "Where"):
+            options = [option for option in options if option.number == size.number] or options
+        return max(options, key=lambda o: (not o.value.constant, abs(o.number)), default=None)
+    if len(data.numbers) == len(size.value.numbers) and step.op not in ("Transpose", "Slice"):
+        return _number(data, index)
+    options = [Size(data, position, False) for position in range(len(data.numbers))]
+    return max(options, key=lambda o: (o.number == size.number, abs(o.number)), default=None)

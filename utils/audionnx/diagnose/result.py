@@ -1,0 +1,173 @@
+"""What `diagnose` returns."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from audionnx.report import Block, Field, Report, Table, shape_text
+from audionnx.runtimes.trace import Step, Value
+
+_KINDS_BY_NOTEBOOK = {
+    "01_load_and_inspect": "bad_file version",
+    "02_fix_input_facts": "wrong_feed needs_facts",
+    "03_stream_an_lstm": "wrong_state",
+    "04_export_and_stream_a_gru": "baked_size",
+    "06_diagnose_optimizer_errors": "invalid_graph missing_operator type_clash stale_shapes "
+    "if_ranks refused crash hang optimiser wrong_result",
+    "07_diagnose_shape_errors": "too_short too_long wrong_length wrong_value index branches "
+    "bad_size not_finite second_run unknown",
+}
+NOTEBOOKS = {kind: name for name, kinds in _KINDS_BY_NOTEBOOK.items() for kind in kinds.split()}
+_NOTEBOOKS_BY_OPERATOR = {
+    r"Sequence|^Loop$": "08_rewrite_loops_and_sequences",
+    r"RFFT|Complex|^(Real|Imag)$": "10_convert_a_tensorflow_separator",
+    r"STFT|DFT|Col2Im": "09_rewrite_stft_and_complex_ops",
+}
+SHOWN_HOPS = 24
+
+
+@dataclass(frozen=True)
+class Hop:
+    """One stop on a trail: an input, a constant or a node, and the tensor that it gave."""
+
+    name: str
+    op: str
+    dtype: str = ""
+    shape: tuple[int, ...] | None = None
+    values: str = ""
+
+    @classmethod
+    def of(cls, stop: Value | Step) -> "Hop":
+        if isinstance(stop, Step):
+            return cls(stop.name, stop.op, values="fails" if stop.problem else "")
+        op = stop.step.op if stop.step else "constant" if stop.constant else "input"
+        return cls(name_of(stop), op, stop.dtype, stop.shape, contents(stop))
+
+    @property
+    def tensor(self) -> str:
+        return "" if self.shape is None else f"{self.dtype} {shape_text(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Diagnosis(Report):
+    """Why a model fails. docs/diagnose.md describes each field.
+
+    An unnamed node goes by the name of its first output. `trail` runs from the origin to the
+    failure. `certain` is false when `cause` is only what the evidence suggests.
+    """
+
+    kind: str
+    cause: str = ""
+    fix: str = ""
+    origin: str | None = None
+    failing_node: str | None = None
+    trail: list[Hop] = field(default_factory=list)
+    stage: str | None = None
+    runtime: str = ""
+    notebook: str | None = None
+    nearest_length: int | None = None
+    certain: bool = True
+    made_up_feeds: bool = False
+    message: str = ""
+    evidence: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return self.kind == "ok"
+
+    def but(self, *evidence: str, **changes: Any) -> "Diagnosis":
+        """A copy with more evidence, and with these fields changed."""
+        return dataclasses.replace(self, evidence=[*self.evidence, *evidence], **changes)
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `audionnx doctor --json` prints."""
+        return {"format": 1, "ok": self.ok, **dataclasses.asdict(self)}
+
+    def blocks(self) -> Iterator[Block]:
+        verdict = f"fails at the {self.stage} stage" if not self.ok else "ok"
+        lines = {
+            "Verdict": f"{verdict} in {self.runtime}",
+            "Runtime's words": gist(self.message),
+            "Failing node": self.failing_node,
+            "Origin": self.origin,
+            "Cause" if self.certain else "Cause (not certain)": self.cause,
+            "Fix": self.fix,
+            "Notebook": self.notebook,
+        }
+        yield from (Field(label, text) for label, text in lines.items() if text)
+        yield from (Field("Evidence", line) for line in self.evidence)
+        if len(self.trail) > 1:
+            rows = [(hop.name, hop.op, hop.tensor, hop.values) for hop in self.trail]
+            if (hidden := len(rows) - SHOWN_HOPS) > 1:
+                rows[SHOWN_HOPS // 2 : -SHOWN_HOPS // 2] = [(f"({hidden} more)", "", "", "")]
+            yield Table(["trail", "operator", "gives", "values"], rows)
+
+
+def traced(kind: str, cause: str, fix: str, path: Sequence[Value], **more: Any) -> Diagnosis:
+    """A diagnosis whose origin is the end of `path`, which leads back from the failure."""
+    trail = [Hop.of(value) for value in dict.fromkeys(reversed(path))]
+    return Diagnosis(kind, cause, fix, name_of(path[-1]), trail=trail, **more)
+
+
+def at(step: Step, kind: str, cause: str, fix: str) -> Diagnosis:
+    """A fault that starts in the very node where it shows."""
+    return Diagnosis(kind, cause, fix, step.name, step.name, [Hop(step.name, step.op)])
+
+
+def notebook_for(op: str) -> str | None:
+    """The notebook on rewriting this operator, if there is one."""
+    return next(
+        (n for pattern, n in _NOTEBOOKS_BY_OPERATOR.items() if re.search(pattern, op)), None
+    )
+
+
+def name_of(value: Value) -> str:
+    return value.step.name if value.step else value.name
+
+
+def mention(thing: Value | Step) -> str:
+    """A value or a node as a sentence names it."""
+    if step := thing if isinstance(thing, Step) else thing.step:
+        return f"the {step.op} node {step.name!r}"
+    return (
+        f"the constant {thing.name!r}" if getattr(thing, "constant", 0) else f"input {thing.name!r}"
+    )
+
+
+def sentence(text: str) -> str:
+    return text[0].upper() + text[1:]
+
+
+def contents(value: Value) -> str:
+    """A few numbers in full; otherwise only what is odd, or the range of whole numbers."""
+    numbers = value.numbers
+    if 0 < len(numbers) <= 6:
+        text = ", ".join(f"{n:.4g}" if isinstance(n, float) else str(n) for n in numbers)
+        return f"[{text}]" if value.shape else text
+    if 0 in value.shape:
+        return "empty"
+    if not value.finite:
+        counts = {"NaN": value.nans, "Inf": value.infs}
+        return ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
+    if "int" in value.dtype:
+        return f"{value.low} to {value.high}"
+    return "all 0" if value.low == value.high == 0 and value.dtype.startswith("float") else ""
+
+
+def gist(message: str) -> str:
+    """The telling part of a runtime's error, without its C++ and Rust scaffolding."""
+    message = message.partition("note: run with")[0].rpartition("Status Message: ")[2]
+    message = re.split(
+        r" was false\. (?=\S)|Caused by:|Summary:|\[ONNXRuntimeError\] : \d+ : \w+ : |\) , Error ",
+        message,
+    )[-1]
+    message = re.sub(r"Load model from \S+ failed:", "", message)
+    message = re.sub(
+        r"\S+\.(h|cc):\d+ (.*\) (const )?(\[with .*?\] )?(?=[A-Z\[])|\w+ )", "", message
+    )
+    lines = [re.sub(r"^(\d+:|--) ", "", line.strip()) for line in message.splitlines()]
+    lines = [line for line in lines if re.search("[a-z]{3}", line) and "panicked at" not in line]
+    text = " ".join(lines if "crashed" in message else lines[-1:])
+    return text if len(text) <= 240 else text[:240] + "..."

@@ -1,0 +1,169 @@
+"""The model is sound and the runtime is not: crashes, hangs, optimisers and second runs."""
+
+import re
+import time
+
+from audionnx.diagnose.case import UNOPTIMISED, Case, agreement
+from audionnx.diagnose.lineage import Size, lineage, values_of
+from audionnx.diagnose.loading import NOTHING
+from audionnx.diagnose.reduce import locate
+from audionnx.diagnose.result import Diagnosis, at, mention, notebook_for, sentence, traced
+from audionnx.graph.walk import subgraphs
+from audionnx.report import shape_text
+from audionnx.runtimes.child import ChildSession
+from audionnx.runtimes.trace import Step
+
+_SETTINGS = {"enable_mem_pattern": False, "enable_mem_reuse": False, "enable_cpu_mem_arena": False}
+# ONNX Runtime logs the names of its optimisers, but not of the rules inside the rule-based one.
+_RULES = (
+    "CastChainElimination CastElimination ClipQuantRewrite ConvAddFusion ConvBNFusion "
+    "ConvMulFusion DivMulFusion EliminateDropout EliminateIdentity EliminateSlice "
+    "ExpandElimination FuseReluClip GemmSumFusion GemmTransposeFusion LabelEncoderFusion "
+    "MatMul_BatchNormalization_Fusion NoopElimination NotWhereFusion Pad_Fusion "
+    "PreShapeNodeElimination ReluQuantRewrite UnsqueezeElimination"
+)
+_REPORT = "Send its makers the files that audionnx.diagnose.reproducer writes."
+
+
+def _is_cured(case: Case, **options: object) -> bool:
+    trial = case.but(options={**case.options, **options})
+    if case.outcome.failure:
+        return not trial.attempt(8 if case.noise else 3).failure
+    trial.reference = case.reference
+    return trial.symptom(case) in (None, "not finite")
+
+
+def optimiser(case: Case) -> Diagnosis | None:
+    """ONNX Runtime is right with its optimisers off. Halve the list of them to find which."""
+    start = time.monotonic()
+    if not case.runtime.startswith("onnxruntime") or not _is_cured(case, **UNOPTIMISED):
+        return None
+    failure = case.outcome.failure
+    brisk = case.but(timeout=min(case.timeout, 5 + 10 * (time.monotonic() - start)))
+    brisk.outcome, brisk.reference = case.outcome, case.reference
+    with ChildSession(NOTHING, case.runtime, {"log_severity_level": 1}) as child:
+        logged = re.findall(r"GraphTransformer (\w+) modified", child.printed().replace("\0", ""))
+    suspects = list(dict.fromkeys([*_RULES.split(), *(n for n in logged if "RuleBased" not in n)]))
+    innocent: list[str] = []
+    while len(suspects) > 1:
+        half = len(suspects) // 2
+        if _is_cured(brisk, disabled_optimizers=innocent + suspects[:half]):
+            suspects = suspects[:half]
+        else:
+            innocent, suspects = innocent + suspects[:half], suspects[half:]
+    if _is_cured(brisk, disabled_optimizers=suspects):
+        culprit = f"optimiser {suspects[0]}"
+        fix = f"Pass disabled_optimizers={suspects} to InferenceSession."
+    else:
+        levels = ("ORT_ENABLE_EXTENDED", "ORT_ENABLE_BASIC")
+        safe = (level for level in levels if _is_cured(brisk, graph_optimization_level=level))
+        culprit = "graph optimisation"
+        fix = f"Set graph_optimization_level to {next(safe, 'ORT_DISABLE_ALL')}."
+    acts = {"crash": "crashes on", "timeout": "hangs on", "error": "breaks"}
+    act = acts[failure.kind] if failure else "changes the result of"
+    step = case.named[-1] if case.named else None if act == "hangs on" else locate(case)
+    cause = f"The {culprit} of {case.runtime} {act} this model, which is sound without it."
+    stage = "optimise" if not case.outcome.loaded else None
+    name = step.name if step else None
+    return Diagnosis("optimiser", cause, f"{fix} {_REPORT}", failing_node=name, stage=stage)
+
+
+def second_run(case: Case) -> Diagnosis:
+    """The first run works, and a later one on the same feeds fails or differs."""
+    settings: dict[str, object] = {} if case.runtime == "tract" else {"threads": 1}
+    if case.runtime.startswith("onnxruntime"):
+        settings = {**_SETTINGS, **UNOPTIMISED, **settings}
+    cures = [key for key, value in settings.items() if _is_cured(case, **{key: value})]
+    act = "fails" if case.outcome.failure else "gives another result"
+    cause = f"The first run works and a later one on the same feeds {act}"
+    if set(cures) & set(_SETTINGS):
+        cause += f", because of the way {case.runtime} reuses memory between runs."
+    else:
+        cause += f", so {case.runtime} keeps something from one run to the next."
+    fixes = [f"set {' or '.join(f'{key}={settings[key]}' for key in cures)}"] if cures else []
+    if "==" in case.runtime and case.but(runtime="onnxruntime").symptom(case) is None:
+        fixes.append("move to the installed release of onnxruntime, which does not do this")
+    fix = sentence(", or ".join(fixes or ["open a new session for each run"])) + "."
+    tried = ", ".join(f"{key}={value}" for key, value in settings.items() if key not in cures)
+    evidence = [f"These did not help: {tried}."] if tried else []
+    return Diagnosis("second_run", cause, fix, evidence=evidence, certain=bool(fixes))
+
+
+def hang(case: Case) -> Diagnosis:
+    late = f"{case.runtime} gave no answer within {case.timeout:g} s"
+    stuck = next((step for step in case.trace.steps if step.problem == "endless"), None)
+    loop = stuck and _enclosing_loop(case, stuck)
+    if not loop:
+        busy = f", and most of the time goes in {mention(stuck)}" if stuck else ""
+        cause = f"{late}{busy}: it hangs, or is only slow."
+        fix = f"Try a shorter input or a longer timeout. If it never ends: {_REPORT}"
+        return Diagnosis(
+            "hang", cause, fix, failing_node=stuck.name if stuck else None, certain=False
+        )
+    count, fix = loop.input(0), "Give the loop a sensible trip count, and check its condition."
+    seen = [loop.error] if loop.error else []
+    if (count and 1e5 < count.high < 2**31 - 1) or (count and not count.constant):
+        path = values_of(lineage(Size(count, 0, False)))
+        path += [] if count.constant else case.back_to_input(path[-1])[0]
+        cause = (
+            f"{late}, because {mention(path[-1])} asks {mention(loop)} for {count.high:,} turns."
+        )
+        return traced("hang", cause, fix, path, failing_node=loop.name, evidence=seen)
+    cause = f"{late}, because the condition of {mention(loop)} stays true."
+    return at(loop, "hang", cause, fix).but(*seen, certain=False)
+
+
+def _enclosing_loop(case: Case, step: Step) -> Step | None:
+    for index, node in enumerate(case.tracer.nodes):
+        inside = (inner for _, graph in subgraphs(node) for inner in graph.node)
+        if node.op_type == "Loop" and (index == step.index or any(n is step.node for n in inside)):
+            return step if index == step.index else case.step_at(index)
+    return None
+
+
+def refusal(case: Case) -> Diagnosis:
+    """The runtime gives up, and no rule knows why. Say where, and whether the model is sound."""
+    failure = case.outcome.failure
+    assert failure
+    step = case.named[-1] if case.named else locate(case)
+    is_sound = case.trace.complete and not case.trace.failures
+    place = f"at {mention(step)}" if step else "on this model"
+    fix = f"Try audionnx.rewrite(model, {case.runtime.partition('==')[0]!r}). {_REPORT}"
+    found = Diagnosis("refused", fix=fix, failing_node=step.name if step else None, certain=False)
+    if step:
+        found = found.but(*_operands(step), notebook=notebook_for(step.op))
+        if len({value.dtype for value in step.inputs if value}) > 1 and step.op == "Pow":
+            found = found.but(fix=f"Cast the exponent to the type of the base. {fix}")
+    if "==" in case.runtime and not case.but(runtime="onnxruntime").outcome.failure:
+        found = found.but(fix="Move to the installed release of onnxruntime, which runs it.")
+    sound = ", although ONNX Runtime's kernels run the model node by node" if is_sound else ""
+    if failure.kind == "crash":
+        cause = f"{case.runtime} crashes {place}{sound}: a crash is a fault in the runtime."
+        return found.but(kind="crash", cause=cause, certain=step is not None)
+    cause = f"{case.runtime} gives up {place}{sound}, and no rule explains why."
+    if not is_sound:
+        return found.but(kind="unknown", cause=cause, fix="Run onnx.checker.check_model on it.")
+    return found.but(cause=cause, origin=found.failing_node)
+
+
+def wrong_result(case: Case) -> Diagnosis:
+    """The runtime raises nothing, and disagrees with unoptimised ONNX Runtime."""
+    wanted, got = case.reference.runs[0], case.outcome.runs[0]
+    name = min(wanted, key=lambda name: agreement(wanted[name], got[name]))
+    shapes = [shape_text(getattr(result[name], "shape", None)) for result in (got, wanted)]
+    how = (
+        f"has shape {shapes[0]}, not {shapes[1]}" if shapes[0] != shapes[1] else "has other values"
+    )
+    step = locate(case)
+    cause = f"Output {name!r} {how} in {case.runtime} than in unoptimised ONNX Runtime"
+    cause = cause.replace(" than in", " as in") if shapes[0] != shapes[1] else cause
+    fix = f"Try audionnx.rewrite(model, {case.runtime.partition('==')[0]!r}, feeds). {_REPORT}"
+    if step is None:
+        return Diagnosis("wrong_result", f"{cause}.", fix, certain=False)
+    found = at(step, "wrong_result", f"{cause}, and they first part at {mention(step)}.", fix)
+    return found.but(*_operands(step), notebook=notebook_for(step.op))
+
+
+def _operands(step: Step) -> list[str]:
+    given = ", ".join(f"{v.dtype} {shape_text(v.shape)}" for v in step.inputs if v)
+    return [f"The inputs of that node are {given}."] if given else []

@@ -1,0 +1,194 @@
+"""Faults in the shapes that a runtime works out before it runs anything. See notebook 06."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from audionnx.diagnose.capture import ancestry, declaration, path_to
+from audionnx.diagnose.case import Case
+from audionnx.diagnose.lineage import Size, lineage, values_of
+from audionnx.diagnose.result import (
+    Diagnosis,
+    Hop,
+    at,
+    gist,
+    mention,
+    traced,
+)
+from audionnx.graph.facts import fix_inputs
+from audionnx.graph.signature import TensorSpec, input_specs
+from audionnx.graph.walk import all_nodes, bodies, subgraphs
+from audionnx.report import shape_text
+from audionnx.runtimes.trace import Value
+
+
+def without_annotations(model: onnx.ModelProto) -> onnx.ModelProto:
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    for graph in (body for body, _ in bodies(copy) if isinstance(body, onnx.GraphProto)):
+        graph.ClearField("value_info")
+        for output in graph.output:
+            if output.type.HasField("tensor_type"):
+                output.type.tensor_type.ClearField("shape")
+    return copy
+
+
+def contradictions(case: Case) -> Iterator[tuple[Value, TensorSpec, bool]]:
+    """Each computed value that has a recorded shape, and whether the record is wrong."""
+    graphs = [body for body, _ in bodies(case.tracer.model) if isinstance(body, onnx.GraphProto)]
+    recorded = {v.name: TensorSpec.of(v) for g in graphs for v in (*g.value_info, *g.output)}
+    for value in (v for step in case.trace.steps for v in step.outputs if v.name in recorded):
+        spec = recorded[value.name]
+        sizes = zip(spec.shape or (), value.shape, strict=False)
+        wrong = spec.shape is not None and len(spec.shape) != len(value.shape)
+        wrong |= any(isinstance(old, int) and old != new for old, new in sizes)
+        if spec.dtype is not None:
+            yield value, spec, wrong or spec.dtype.name != value.dtype
+
+
+def stale_shapes(case: Case) -> Diagnosis | None:
+    cleared = without_annotations(case.model)
+    if cleared == case.model or not (case.trace.complete or case.outcome.failure):
+        return None
+    records = list(contradictions(case))
+    stale = [(value, spec) for value, spec, wrong in records if wrong]
+    for output in (
+        output
+        for output in cleared.graph.output
+        if output.name in dict.fromkeys(v.name for v, _ in stale)
+    ):
+        output.type.tensor_type.elem_type = (
+            helper.np_dtype_to_tensor_dtype(case.trace.outputs[output.name].dtype)
+            if output.name in case.trace.outputs
+            else 0
+        )
+    after = case.but(model=cleared).attempt().failure
+    if after and (not stale or gist(after.message) == gist(case.message)):
+        return None
+    fix = "Clear graph.value_info and the outputs' shapes, as audionnx.fix_inputs does."
+    seen = (
+        f"Without them it gets further: {gist(after.message)}" if after else "Without them it runs."
+    )
+    if not stale:
+        cause = (
+            f"The shapes recorded in the file disagree with those that {case.runtime} works out."
+        )
+        origin = case.named[-1].name if case.named else None
+        return Diagnosis("stale_shapes", cause, fix, origin, evidence=[seen])
+    value, spec = stale[0]
+    path = [value]
+    if len(spec.shape or ()) == len(value.shape):
+        sizes = enumerate(zip(spec.shape or (), value.shape, strict=True))
+        for axis in [i for i, (old, new) in sizes if isinstance(old, int) and old != new][:1]:
+            chain = lineage(Size(value, axis))
+            # If no record on the way is right, the input was resized after they were all made.
+            exact = {v: s.shape for v, s, wrong in records if not wrong and s.shape}
+            right = [
+                s
+                for s in chain
+                if s.is_axis and s.value in exact and exact[s.value][s.index] == s.number
+            ]
+            if chain[-1].value.is_input and not right:
+                path = values_of(chain)
+    cause = (
+        f"The file records {spec} for {value.name!r}, but it is really {value.dtype} "
+        f"{shape_text(value.shape)}"
+    )
+    cause += (
+        f": the record is stale, made for another size of {mention(path[-1])}."
+        if len(path) > 1
+        else ": the record is stale."
+    )
+    failing = case.named[-1] if case.named else value.step
+    return traced(
+        "stale_shapes", cause, fix, path, evidence=[seen], failing_node=failing and failing.name
+    )
+
+
+def if_ranks(case: Case) -> Diagnosis | None:
+    """The branches of an If give different ranks, so nothing after it has a known rank."""
+    if not any(node.op_type == "If" for node in case.tracer.nodes):
+        return None
+    ranks = _branch_ranks(case)
+    named = [step for step in case.named if step.index in ranks]
+    found = ancestry(case.named[-1].inputs if case.named else [])
+    path = []
+    if not named and re.search(r"rank", case.message, re.IGNORECASE):
+        upstream = [value for value in found if value.step and value.step.index in ranks]
+        path = path_to(upstream[0], found) if upstream else []
+        named = [value.step for value in upstream[:1] if value.step]
+    if not named:
+        return None
+    step = named[-1]
+    cause = (
+        f"The branches of {mention(step)} give rank {ranks[step.index][0]} and rank "
+        f"{ranks[step.index][1]}, and {case.runtime} needs one rank before it runs anything."
+    )
+    fix = "Keep only the branch that is taken: audionnx.fix_inputs does so, given the input facts."
+    if path:
+        return traced("if_ranks", cause, fix, path)
+    return at(step, "if_ranks", cause, fix)
+
+
+def _branch_ranks(case: Case) -> dict[int, tuple[int, int]]:
+    """The Ifs whose branches differ. The trace knows one rank, and inference finds the other."""
+    hinted = without_annotations(case.tracer.model)
+    for graph in (body for body, _ in bodies(hinted) if isinstance(body, onnx.GraphProto)):
+        outputs = {output.name: output for output in graph.output}
+        for name in (name for node in graph.node for name in node.output):
+            if (value := case.values.get(name)) and "sequence" not in value.dtype:
+                element = helper.np_dtype_to_tensor_dtype(np.dtype(value.dtype))
+                hint = helper.make_tensor_value_info(name, element, [None] * len(value.shape))
+                (outputs.get(name) or graph.value_info.add()).CopyFrom(hint)
+    differing = {}
+    for index, node in enumerate(all_nodes(onnx.shape_inference.infer_shapes(hinted))):
+        if node.op_type == "If":
+            branches = dict(subgraphs(node))
+            sides = (map(TensorSpec.of, branches[b].output) for b in ("then_branch", "else_branch"))
+            for a, b in zip(*sides, strict=False):
+                if a.shape is not None and b.shape is not None and len(a.shape) != len(b.shape):
+                    differing[index] = len(a.shape), len(b.shape)
+    return differing
+
+
+def needs_facts(case: Case) -> Diagnosis | None:
+    """The runtime takes the model once it is told the sizes, and the rate, that it will be fed."""
+    specs = input_specs(case.model)
+    shapes = {name: case.feeds[name].shape for name, spec in specs.items() if spec.dtype}
+    free = [name for name, shape in shapes.items() if specs[name].shape != shape]
+    values = {
+        n: case.feeds[n] for n in shapes if not shapes[n] and case.feeds[n].dtype.kind in "ib"
+    }
+    sized = without_annotations(case.model)
+    for value in (value for value in sized.graph.input if value.name in free):
+        value.CopyFrom(declaration(value.name, case.feeds[value.name]))
+    if free and not case.but(model=sized).attempt(1).failure:
+        values = {}
+    elif (free or values) and any(node.op_type == "If" for node in case.tracer.nodes):
+        try:
+            folded = fix_inputs(case.model, shapes, values)
+        except Exception:  # folding is only an experiment, and it runs other people's code
+            return None
+        feeds = {name: array for name, array in case.feeds.items() if name not in values}
+        if case.but(model=folded, feeds=feeds).attempt(1).failure:
+            return None
+    else:
+        return None
+    found = ancestry(case.named[-1].inputs if case.named else [])
+    upstream = [value for value in found if value.is_input and value.name in (*free, *values)]
+    origin = next((name for name in free if f'"{name}"' in case.message), None)
+    origin = origin or (upstream[0].name if upstream else [*free, *values][0])
+    facts = f"shapes={ {name: list(shapes[name]) for name in free} }"
+    facts += f", values={ {name: v.item() for name, v in values.items()} }" if values else ""
+    cause = (
+        f"{case.runtime} cannot work out the model's shapes while input {origin!r} is only "
+        f"known as {specs[origin]}."
+    )
+    fix = f"Give it the input facts: audionnx.fix_inputs(model, {facts})."
+    trail = [Hop.of(v) for v in path_to(upstream[0], found)[::-1]] if upstream else []
+    return Diagnosis(
+        "needs_facts", cause, fix, origin, trail=trail, evidence=["With them it runs."]
+    )
