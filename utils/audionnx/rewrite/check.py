@@ -1,0 +1,104 @@
+"""Run a rewritten model in its target, and hold it against the original."""
+
+import functools
+import re
+
+import numpy as np
+import onnx
+
+from audionnx.errors import RuntimeFailure
+from audionnx.graph.randomness import is_random, noise_as_inputs
+from audionnx.graph.signature import Arrays, output_specs
+from audionnx.metrics import snr
+from audionnx.rewrite.result import Check
+from audionnx.runtimes.child import ChildSession
+
+# ONNX Runtime's own STFT is good to about 90 dB, and a logarithm after it can cost 30 more.
+MIN_SNR = 60.0
+
+
+class Checker:
+    """Judges candidates for one target. Everything runs in child processes."""
+
+    def __init__(
+        self, original: onnx.ModelProto, target: str, feeds: Arrays | None, min_snr: float
+    ) -> None:
+        self.original, self.target, self.feeds, self.min_snr = original, target, feeds, min_snr
+
+    def __call__(self, candidate: onnx.ModelProto) -> Check:
+        try:
+            with ChildSession(candidate, self.target) as session:
+                if self.feeds is None:
+                    advice = "Pass feeds to compare its outputs with the original's."
+                    return Check("loads", f"It was not run in {self.target}. {advice}")
+                outputs = session.run(self.feeds)
+            return self._judge(candidate, outputs)
+        except RuntimeFailure as failure:
+            if failure.kind == "missing":
+                return Check("not checked", failure.message)
+            return Check("fails", re.sub(r"\s+", " ", str(failure)))
+
+    def _judge(self, candidate: onnx.ModelProto, outputs: Arrays) -> Check:
+        if self._reference is None:
+            return Check(
+                "no reference",
+                f"{self.target} runs it, but no runtime runs the original on these feeds, so "
+                "nothing was compared. Check it against the framework that it came from.",
+            )
+        runtime, expected, noise = self._reference
+        if is_random(candidate):
+            repeatable, sources = noise_as_inputs(candidate)
+            if not noise.keys() >= set(sources.values()):
+                return Check("no reference", "It draws noise in a subgraph, so no two runs agree.")
+            fixed = {name: noise[source] for name, source in sources.items()}
+            with ChildSession(repeatable, self.target) as session:
+                outputs = session.run((self.feeds or {}) | fixed)
+        against = f"the original in {runtime}{', with the same noise' if noise else ''}"
+        scores = {name: _score(expected[name], outputs[name]) for name in expected}
+        name = min(scores, key=scores.__getitem__)
+        if scores[name] >= self.min_snr:
+            detail = f"In {self.target} it is within {self.min_snr:g} dB of {against}."
+            return Check("matches", detail, scores[name])
+        shapes = [list(getattr(x[name], "shape", ())) for x in (outputs, expected)]
+        how = f"is only {scores[name]:.0f} dB from"
+        if shapes[0] != shapes[1]:
+            how = f"has shape {shapes[0]}, not the {shapes[1]} of"
+        return Check("differs", f"In {self.target}, {name!r} {how} {against}.", scores[name])
+
+    @functools.cached_property
+    def _reference(self) -> tuple[str, Arrays, Arrays] | None:
+        """A runtime that runs the original, its outputs there, and the noise that it drew."""
+        exposed = onnx.ModelProto()
+        exposed.CopyFrom(self.original)
+        ends = output_specs(self.original)
+        repeatable, sources = noise_as_inputs(self.original)
+        top_level = {name for node in exposed.graph.node for name in node.output}
+        drawn = {name: new for new, name in sources.items() if name in top_level}
+        for name in drawn.keys() - ends.keys():
+            kind = next(v.type for v in repeatable.graph.input if v.name == drawn[name])
+            exposed.graph.output.add(name=name, type=kind)
+        plain = {"graph_optimization_level": "ORT_DISABLE_ALL"}
+        # OpenVINO is no witness: it runs several of the constructs rewritten here wrongly.
+        for runtime, options in (("onnxruntime", None), ("onnxruntime", plain), ("tract", None)):
+            try:
+                with ChildSession(exposed, runtime, options) as session:
+                    outputs = session.run(self.feeds or {})
+            except RuntimeFailure:
+                continue
+            return runtime, {n: outputs[n] for n in ends}, {n: outputs[n] for n in drawn}
+        return None
+
+
+def _score(expected: object, found: object) -> float:
+    """The SNR of floats. Anything else, NaN and Inf included, must be the same exactly."""
+    if isinstance(expected, list) and isinstance(found, list) and len(expected) == len(found):
+        return min(map(_score, expected, found), default=np.inf)
+    wanted, got = (
+        np.asarray(x, None if hasattr(x, "dtype") else object) for x in (expected, found)
+    )
+    if wanted.shape != got.shape:
+        return -np.inf
+    exact = ~np.isfinite(wanted) if wanted.dtype.kind == "f" else np.ones(wanted.shape, bool)
+    if not np.array_equal(wanted[exact], got[exact], equal_nan=wanted.dtype.kind == "f"):
+        return -np.inf
+    return np.inf if exact.all() else snr(wanted[~exact], got[~exact])

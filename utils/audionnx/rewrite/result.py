@@ -1,0 +1,74 @@
+"""What `rewrite` hands back."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+import onnx
+
+from audionnx.report import Block, Field, Report, Table
+
+Verdict = Literal["matches", "differs", "fails", "no reference", "loads", "not checked"]
+
+
+@dataclass(frozen=True)
+class Applied:
+    """A rule that changed the model, and the nodes that it replaced."""
+
+    rule: str
+    summary: str
+    nodes: list[str]
+
+
+@dataclass(frozen=True)
+class Blocker:
+    """Something that still stands in the target's way. `node` is None if no one node is."""
+
+    node: str | None
+    operator: str | None
+    reason: str
+
+
+@dataclass(frozen=True)
+class Check:
+    """What happened in the target. `snr` is that of the worst output, against the original's."""
+
+    verdict: Verdict
+    detail: str
+    snr: float | None = None
+
+
+@dataclass(frozen=True)
+class Rewritten(Report):
+    """A rewritten model, what was done to it, what still blocks it, and how it was checked."""
+
+    model: onnx.ModelProto = field(repr=False)
+    applied: list[Applied]
+    remaining: list[Blocker]
+    check: Check = Check("not checked", "The model was not run.")
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        """Nothing is known to be wrong. Only `verified` says that the outputs were compared."""
+        return not self.remaining
+
+    @property
+    def verified(self) -> bool:
+        """The target ran the model on the feeds, and gave the original's outputs."""
+        return self.check.verdict == "matches"
+
+    def blocks(self) -> Iterator[Block]:
+        if self.applied:
+            rows = [(rule.rule, len(rule.nodes), rule.summary) for rule in self.applied]
+            yield Table(["rule applied", "places", "what it does"], rows)
+        else:
+            yield Field("Applied", "nothing")
+        if self.remaining:
+            lines = [(b.node or "the model", b.operator or "", b.reason) for b in self.remaining]
+            yield Table(["still blocked by", "operator", "why"], lines[:10])
+            if len(lines) > 10:
+                yield f"`remaining` holds {len(lines) - 10} more."
+        yield Field("Check", f"{self.check.verdict}. {self.check.detail}")
+        for note in self.notes:
+            yield Field("Note", note)

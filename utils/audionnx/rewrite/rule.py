@@ -1,0 +1,177 @@
+"""What a rule is, and the sweep that offers each node of a model to a list of rules."""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from audionnx.graph.edit import editable, forget_shapes, quiet_libraries
+from audionnx.graph.load import ModelLike, as_model
+from audionnx.rewrite.analysis import Analysis, subgraphs
+from audionnx.rewrite.builder import Builder, Declined
+from audionnx.rewrite.result import Applied, Blocker, Rewritten
+
+# The node's new outputs; or new values by the old ones; or None if the node needs no change.
+Replacement = ir.Value | Sequence[ir.Value] | dict[ir.Value, ir.Value] | None
+Replace = Callable[[Builder, ir.Node], Replacement]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One rewrite. Call it on a model to apply it alone, unchecked."""
+
+    name: str
+    summary: str
+    operators: frozenset[str]
+    replace: Replace
+
+    def __call__(self, model: ModelLike) -> Rewritten:
+        return apply_rules(model, [self])
+
+
+def rule(*operators: str) -> Callable[[Replace], Rule]:
+    """Make a rule for these operators (for all, if none is named) from a documented function."""
+
+    def decorate(replace: Replace) -> Rule:
+        summary = (replace.__doc__ or "").partition("\n")[0]
+        return Rule(replace.__name__, summary, frozenset(operators), replace)
+
+    return decorate
+
+
+def apply_rules(model: ModelLike, rules: Sequence[Rule]) -> Rewritten:
+    """A copy of `model` with `rules` applied, and no recorded shapes but those of its two ends.
+
+    Nothing is run. `remaining` says why a rule passed over a node that is still there.
+    """
+    original = as_model(model)
+    edited = editable(original)
+    with quiet_libraries():
+        if edited.functions:
+            passes.InlinePass()(edited)
+        passes.TopologicalSortPass()(edited)
+        passes.RemoveUnusedNodesPass()(edited)
+        sweep = _Sweep(edited, rules)
+        sweep.visit(edited.graph)
+        _remove_unused(edited.graph)
+        proto = _serialise(edited, original)
+    alive = set(edited.graph.all_nodes())
+    applied = [Applied(r.name, r.summary, nodes) for r, nodes in sweep.applied.items()]
+    blockers = [b for node, b in sweep.declined.items() if node in alive]
+    return Rewritten(proto, applied, blockers)
+
+
+def node_name(node: ir.Node) -> str:
+    return node.name or str(node.outputs[0].name)
+
+
+class _Sweep:
+    """One pass from the inputs to the outputs. New nodes are visited next, so rules compose."""
+
+    def __init__(self, model: ir.Model, rules: Sequence[Rule]) -> None:
+        self.rules, self.analysis = rules, Analysis(model)
+        self.applied: dict[Rule, list[str]] = defaultdict(list)
+        self.declined: dict[ir.Node, Blocker] = {}
+        self.names = _unused_names(model)
+
+    def visit(self, graph: ir.Graph) -> None:
+        for node in graph:
+            self.analysis.enter(node)
+            for body in subgraphs(node):
+                self.visit(body)
+            self.analysis.infer(node)
+            if any(value.uses() or value.is_graph_output() for value in node.outputs):
+                any(self._offer(node, graph, candidate) for candidate in self.rules)
+
+    def _offer(self, node: ir.Node, graph: ir.Graph, rule: Rule) -> bool:
+        if rule.operators and node.op_type not in rule.operators:
+            return False
+        op, new, name = Builder(self.analysis, self.names), None, node_name(node)
+        try:
+            new = rule.replace(op, node)
+        except Exception as error:  # an odd graph is a blocker to report, never a crash
+            reason = str(error) if isinstance(error, Declined) else f"it failed with {error!r}"
+            earlier = f"{self.declined[node].reason}; " if node in self.declined else ""
+            self.declined[node] = Blocker(name, node.op_type, f"{earlier}{rule.name}: {reason}")
+        if new is None:
+            for unwanted in op.nodes:
+                _detach(unwanted)
+            return False
+        if not isinstance(new, dict):
+            new = dict(zip(node.outputs, [new] if isinstance(new, ir.Value) else new, strict=False))
+        for old, value in new.items():
+            _substitute(op, old, value)
+        graph.insert_after(node, op.nodes)
+        self.applied[rule].append(name)
+        self.declined.pop(node, None)
+        return True
+
+
+def _substitute(op: Builder, old: ir.Value, new: ir.Value) -> None:
+    """Put `new` in the place of `old`, under its name, so that the user can still find it."""
+    if new.producer() not in op.nodes or new.uses() or new.is_graph_output():
+        new = op.Identity(new)
+    new.name, old.name = old.name, new.name
+    new.type = new.type or old.type
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def _detach(node: ir.Node) -> None:
+    for inner in ir.traversal.RecursiveGraphIterator([node]):  # type: ignore[arg-type]
+        for index in range(len(inner.inputs)):
+            inner.replace_input_with(index, None)
+
+
+def _remove_unused(graph: ir.Graph) -> None:
+    """onnx-ir's own pass keeps whatever the body of a removed Loop used to read."""
+    for node in reversed(graph):
+        if any(value.uses() or value.is_graph_output() for value in node.outputs):
+            for body in subgraphs(node):
+                _remove_unused(body)
+        else:
+            _detach(node)
+            graph.remove(node)
+    for name, value in list(graph.initializers.items()):
+        if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
+            del graph.initializers[name]
+
+
+def _unused_names(model: ir.Model) -> Iterator[str]:
+    names = [
+        f"{getattr(item, 'name', '')} "
+        for graph in model.graphs()
+        for node in graph
+        for item in (node, *node.outputs, *node.inputs)
+    ]
+    taken = re.findall(r"rewritten_(\d{1,9})", "".join(names))
+    return (f"rewritten_{i}" for i in itertools.count(max(map(int, taken), default=0) + 1))
+
+
+def _serialise(model: ir.Model, original: onnx.ModelProto) -> onnx.ModelProto:
+    """Inputs stay as declared. An output keeps the declared sizes that inference confirms."""
+    inferred = [value.shape for value in model.graph.outputs]
+    for body in itertools.islice(model.graphs(), 1, None):
+        for value in (value for value in body.inputs if value.shape is not None):
+            value.shape = ir.Shape(n if isinstance(n, int) else None for n in value.shape or ())
+    forget_shapes(model)
+    domains = {"", *(node.domain for node in model.graph.all_nodes())}
+    for domain in model.opset_imports.keys() - domains:
+        del model.opset_imports[domain]
+    proto = ir.to_proto(model)
+    proto.graph.ClearField("value_info")
+    declared: Mapping[str, onnx.ValueInfoProto] = {v.name: v for v in original.graph.input}
+    for end in proto.graph.input:
+        end.CopyFrom(declared[end.name])
+    for end, old, shape in zip(proto.graph.output, original.graph.output, inferred, strict=True):
+        end.CopyFrom(old)
+        dims = end.type.tensor_type.shape.dim
+        for axis, dim in enumerate(dims):
+            size = dim.dim_value if dim.HasField("dim_value") else dim.dim_param
+            if shape is None or len(shape) != len(dims) or shape[axis] != size:
+                dim.Clear()
+    return proto

@@ -1,0 +1,78 @@
+"""A Sequence that only carries the pieces of a tensor is not needed. See notebook 08."""
+
+import numpy as np
+import onnx_ir as ir
+
+from audionnx.rewrite.builder import Builder, Declined, attribute, inputs, made_by
+from audionnx.rewrite.loops import join_rows
+from audionnx.rewrite.rule import Replacement, rule
+
+
+@rule("SequenceAt", "SequenceLength", "ConcatFromSequence")
+def sequences(op: Builder, node: ir.Node) -> Replacement:
+    """Reading from a Sequence becomes reading from tensors."""
+    sequence, position = inputs(node, 2)
+    if made_by(sequence, "Loop"):
+        raise Declined("its Sequence comes from a Loop that is still there")
+    if (split := made_by(sequence, "SplitToSequence")) and _in_single_rows(op, split):
+        return _read_rows(op, node, split)
+    items = _items(op, sequence)
+    if node.op_type == "SequenceLength":
+        return op.value(len(items))
+    if node.op_type == "SequenceAt":
+        return items[op.constant(position, "position").item()]
+    axis = attribute(node, "axis")
+    if attribute(node, "new_axis", 0):
+        items = [op.Unsqueeze(item, [axis]) for item in items]
+    return op.Concat(*items, axis=axis)
+
+
+def _in_single_rows(op: Builder, split: ir.Node) -> bool:
+    lengths = inputs(split, 2)[1]
+    if fill := made_by(lengths, "ConstantOfShape"):
+        return "value" in fill.attributes and attribute(fill, "value").numpy().item() == 1
+    return lengths is None or bool(np.all(op.analysis.constant(lengths) == 1))
+
+
+def _read_rows(op: Builder, node: ir.Node, split: ir.Node) -> ir.Value:
+    x, lengths = inputs(split, 2)
+    axis = attribute(split, "axis", 0)
+    # By the standard, keepdims counts only when no lengths are given. ONNX Runtime, and so
+    # PyTorch's unbind, also honour it when the length is a scalar.
+    keeps_axis = attribute(split, "keepdims", 1) or (lengths is not None and op.rank(lengths))
+    if node.op_type == "SequenceLength":
+        return op.Gather(op.Shape(x), axis)
+    if node.op_type == "SequenceAt":
+        position = inputs(node, 2)[1]
+        if not keeps_axis and position.shape == ():
+            return op.Gather(x, position, axis=axis)
+        return op.Gather(x, op.Reshape(position, [1] if keeps_axis else []), axis=axis)
+    axis %= op.rank(x)
+    rows = op.Unsqueeze(x, [axis + 1]) if keeps_axis else x
+    return join_rows(op, op.move_axis(rows, axis, 0), node)
+
+
+def _items(op: Builder, sequence: ir.Value) -> list[ir.Value]:
+    """The tensors in a Sequence whose length is known."""
+    kinds = ("SequenceEmpty", "SequenceConstruct", "SequenceInsert", "SequenceErase")
+    node = made_by(sequence, "SplitToSequence", *kinds)
+    if node is None:
+        raise Declined("its Sequence is an input, or is built by a Loop or an If")
+    if node.op_type in ("SequenceEmpty", "SequenceConstruct"):
+        return list(node.inputs)
+    first, second, third = inputs(node, 3)
+    if node.op_type == "SplitToSequence":
+        axis, lengths = attribute(node, "axis", 0), op.constant(second, "list of lengths")
+        if lengths.ndim == 0:
+            if not isinstance(total := op.shape(first)[axis], int):
+                raise Declined("its number of pieces depends on a length: fix it with fix_inputs")
+            lengths = np.full(-(-total // lengths), lengths)
+        ends = np.cumsum(lengths)
+        cuts = zip((ends - lengths).tolist(), ends.tolist(), strict=True)
+        return [op.Slice(first, [start], [end], [axis]) for start, end in cuts]
+    items = _items(op, first)
+    if node.op_type == "SequenceErase":
+        del items[op.constant(second, "position").item() if second else -1]
+    else:
+        items.insert(op.constant(third, "position").item() if third else len(items), second)
+    return items
