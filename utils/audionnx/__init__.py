@@ -15,7 +15,17 @@ os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 # Each module is imported on first use, so that a child process loads only its runtime.
 _PUBLIC = {
     "assets": ["data_path", "model_path"],
-    "audio": ["load_audio"],
+    "audio": ["load_audio", "split_chunks"],
+    "compare": [
+        "Setup",
+        "check_loop",
+        "check_port",
+        "compare",
+        "first_difference",
+        "inventory",
+        "load_vectors",
+        "record_vectors",
+    ],
     "diagnose": ["diagnose"],
     "errors": [
         "AudionnxError",
@@ -29,10 +39,17 @@ _PUBLIC = {
     "graph.describe": ["describe"],
     "graph.facts": ["fix_inputs"],
     "graph.load": ["load_model", "save_model"],
+    "graph.state": ["find_state"],
     "metrics": ["si_sdr", "snr"],
     "rewrite": ["rewrite"],
+    "rewrite.batching": ["batch_over_time"],
     "runtimes.protocol": ["RUNTIMES"],
     "runtimes.run": ["run"],
+    "stream.pool": ["StreamPool"],
+    "stream.segments": ["find_segments"],
+    "stream.stateful": ["Stream"],
+    "stream.stft": ["StreamingStft"],
+    "stream.vad": ["SileroVad"],
 }
 _HOME = {name: module for module, names in _PUBLIC.items() for name in names}
 __all__ = sorted(_HOME)

@@ -34,6 +34,7 @@ class Asset:
     maker: str
     url: str | None = None
     wheel: str | None = None
+    in_course: bool = True  # whether `audionnx fetch` gets it unasked
 
 
 def manifest() -> dict[str, Asset]:

@@ -68,7 +68,9 @@ def as_audio(samples: ArrayLike, name: str = "The audio") -> Audio:
             f"{name} has shape {list(array.shape)}, but must be mono with one axis. "
             "Average over the channel axis first."
         )
-    peak = max(array.max(), -array.min()) if array.size else 0.0
+    if array.size <= 4096 and np.vdot(array, array) <= LOUDEST_PLAUSIBLE**2:
+        return array.astype(np.float32, copy=False)  # one quick look clears a live chunk
+    peak = max(array.max(), -array.min())
     if not peak < np.inf:
         first = int(np.argmin(np.isfinite(array)))
         raise AudioError(f"{name} has NaN or Inf at sample {first}. Repair or drop those samples.")
@@ -78,6 +80,17 @@ def as_audio(samples: ArrayLike, name: str = "The audio") -> Audio:
             "If it holds int16 values, divide it by 32768."
         )
     return array.astype(np.float32, copy=False)
+
+
+def split_chunks(audio: ArrayLike, chunk: int = 512, context: int = 0) -> Audio:
+    """Model inputs of shape `[chunks, 1, context + chunk]`. Each repeats the `context` samples
+    before its own. Zeros go before the first chunk and fill out the last. See notebook 03."""
+    if chunk < 1 or context < 0:
+        raise AudioError(f"chunk must be positive and context not negative: {chunk}, {context}.")
+    samples = as_audio(audio)
+    padded = np.pad(samples, (context, -len(samples) % chunk + chunk))
+    windows = np.lib.stride_tricks.sliding_window_view(padded, context + chunk)
+    return windows[:-1:chunk, None].copy()
 
 
 def _decode(file: BinaryIO, sample_rate: int) -> tuple[Audio, bool]:

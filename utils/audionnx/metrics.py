@@ -30,3 +30,35 @@ def _pair(reference: ArrayLike, estimate: ArrayLike) -> tuple[np.ndarray, np.nda
         raise InputError(f"The shapes differ: {list(wanted.shape)} and {list(got.shape)}.")
     precise = np.result_type(wanted, got, np.float64)
     return wanted.astype(precise), got.astype(precise)
+
+
+def allowed_error(
+    reference: ArrayLike, rtol: float = 1e-3, atol: float | None = None
+) -> np.ndarray:
+    """How far each value may stray: `atol` plus `rtol` of its own size and of a typical size.
+
+    The typical size is the 90th percentile, so one huge value excuses nothing. `atol` defaults to
+    1e-6, or 5% of the typical size if that is less. Integers must be exact.
+    """
+    array = np.asarray(reference)
+    if array.dtype.kind in "biuOSU":
+        return np.zeros(array.shape)
+    size = np.abs(array.astype(np.result_type(array, np.float64)))
+    size = np.where(np.isfinite(size), size, 0)
+    ordinary = size[(size > 0) & (size < 1e8)]  # attention masks hold huge stand-ins for -inf
+    typical = float(np.percentile(ordinary, 90)) if ordinary.size else 0.0
+    if atol is None:
+        atol = min(1e-6, 0.05 * typical) if typical else 1e-6
+    return np.asarray(atol + rtol * (size + typical))
+
+
+def absolute_error(reference: ArrayLike, estimate: ArrayLike) -> np.ndarray:
+    """The distance at each value. NaN on either side is infinitely far, even from NaN."""
+    if np.asarray(reference).dtype.kind in "OSU":
+        return np.where(np.asarray(reference) == np.asarray(estimate), 0.0, np.inf)
+    wanted, got = _pair(reference, estimate)
+    with np.errstate(invalid="ignore"):
+        error = np.where(wanted == got, 0.0, np.abs(got - wanted))
+    if np.asarray(reference).dtype.kind in "iu":  # float64 cannot tell large neighbours apart
+        error = np.maximum(error, np.asarray(reference) != np.asarray(estimate))
+    return np.where(np.isnan(error), np.inf, error)

@@ -8,7 +8,9 @@ from tqdm import tqdm
 QUIET_SECONDS = 2.0
 
 
-def progress(description: str, total: int | None, unit: str, *, at_once: bool = False) -> Any:
+def progress(
+    description: str, total: int | None, unit: str, *, at_once: bool = False, wanted: bool = True
+) -> Any:
     """A tqdm bar on stderr. Setting `AUDIONNX_NO_PROGRESS` hides every bar."""
     return tqdm(
         desc=description,
@@ -17,5 +19,5 @@ def progress(description: str, total: int | None, unit: str, *, at_once: bool = 
         unit_scale=True,
         leave=False,
         delay=0 if at_once else QUIET_SECONDS,
-        disable=bool(os.environ.get("AUDIONNX_NO_PROGRESS")),
+        disable=not wanted or bool(os.environ.get("AUDIONNX_NO_PROGRESS")),
     )

@@ -1,7 +1,11 @@
 """Download and verify everything that the notebooks use, so that they run offline."""
 
 import argparse
+import functools
+import shutil
 import sys
+from collections.abc import Callable
+from pathlib import Path
 
 from audionnx.assets import manifest, model_path
 from audionnx.errors import DownloadError
@@ -15,10 +19,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
+    from audionnx.compare.node_port import install_node_port
+    from audionnx.runtimes.releases import COURSE_RELEASES, install_release
+
+    names = options.names or [name for name, asset in manifest().items() if asset.in_course]
+    steps: list[Callable[[], Path]] = [functools.partial(model_path, name) for name in names]
+    if not options.names:
+        steps += [functools.partial(install_release, release) for release in COURSE_RELEASES]
+        if shutil.which("node"):
+            steps.append(install_node_port)
+        else:
+            print("Node.js is not installed, so notebook 12 will not run its port.")
     missing = 0
-    for name in options.names or manifest():
+    for step in steps:
         try:
-            print(model_path(name))
+            print(step(), flush=True)
         except DownloadError as error:
             print(error, file=sys.stderr)
             missing += 1

@@ -53,7 +53,8 @@ def fix_inputs(
             value.shape = ir.Shape(known[value.name])
     forget_shapes(edited)
     fold(edited)
-    if (conflict := _impossible_shape(edited)) and (shapes or values):
+    # A conflict that the model has without the facts is not theirs.
+    if (conflict := _impossible_shape(edited)) and not _impossible_shape(_refolded(original)):
         facts = [f"{name!r} of shape {shape_text(shape)}" for name, shape in shapes.items()]
         facts += [f"{name!r} = {value}" for name, value in constants.items() if value.size == 1]
         raise InputError(
@@ -64,15 +65,22 @@ def fix_inputs(
     return without_inner_shapes(edited, output_specs(original))
 
 
-def fold(model: ir.Model) -> None:
-    """Fold constants until the graph stops shrinking: each folded If can decide another."""
+def fold(model: ir.Model, *, everything: bool = False) -> None:
+    """Fold constants until the graph stops shrinking: each folded If can decide another.
+
+    Results that would make the file much larger are left to the runtime, unless `everything`.
+    """
     import onnxscript.optimizer  # slow to import, and a cached model never needs it
 
     size = None
     with quiet_libraries():
         while size != (size := sum(1 for _ in model.graph.all_nodes())):
-            # onnxscript keeps ConstantOfShape by default, and conditions often hang on one.
-            onnxscript.optimizer.optimize_ir(model, should_fold=_is_small_fill)
+            if everything:
+                onnxscript.optimizer.optimize_ir(
+                    model, should_fold=lambda node: True, output_size_limit=1 << 28
+                )
+            else:
+                onnxscript.optimizer.optimize_ir(model, should_fold=_is_small_fill)
 
 
 def without_inner_shapes(model: ir.Model, declared: Mapping[str, TensorSpec]) -> onnx.ModelProto:
@@ -94,7 +102,15 @@ def without_inner_shapes(model: ir.Model, declared: Mapping[str, TensorSpec]) ->
     return proto
 
 
+def _refolded(model: onnx.ModelProto) -> ir.Model:
+    copy = editable(model)
+    forget_shapes(copy)
+    fold(copy)
+    return copy
+
+
 def _is_small_fill(node: ir.Node) -> bool | None:
+    # onnxscript keeps ConstantOfShape by default, and conditions often hang on one.
     if node.op_type == "ConstantOfShape" and (sizes := node.inputs[0]) and sizes.const_value:
         return bool(0 <= sizes.const_value.numpy().prod(dtype=float) <= 1 << 18)
     return None
@@ -141,16 +157,33 @@ def _known_shapes(specs: Mapping[str, TensorSpec], shapes: Shapes) -> dict[str, 
 
 
 def _impossible_shape(model: ir.Model) -> str | None:
-    """Why no runtime could run the folded graph, if shape inference can show that."""
+    """Why no runtime could run the folded graph, if its shapes show that."""
     for node in model.graph:
-        shape = node.outputs[0].shape if node.outputs else None
-        # A window that does not fit its input is inferred to give zero or fewer frames.
-        smallest = 1 if node.op_type in ("Conv", "MaxPool", "AveragePool", "STFT") else 0
-        if shape is not None and any(isinstance(s, int) and s < smallest for s in shape):
-            return f"the input is too short for the {node.op_type} node {node.name!r}"
+        if problem := _misfit(node):
+            return f"{problem} at the {node.op_type} node {node.name!r}"
     try:
         with quiet_libraries():
             onnx.shape_inference.infer_shapes(ir.to_proto(model), strict_mode=True)
     except onnx.shape_inference.InferenceError as error:
         return re.sub(r"\[\w+Error\] |Inference error\(s\): ", "", str(error).splitlines()[0])
+    return None
+
+
+def _misfit(node: ir.Node) -> str | None:
+    """The contradictions that ONNX's own shape inference lets through."""
+    shapes = [list(v.shape) if v is not None and v.shape else [] for v in node.inputs]
+    if node.op_type == "Conv" and node.attributes.get_string("auto_pad") in (None, "NOTSET"):
+        axes = len(shapes[0]) - 2
+        pads = node.attributes.get_ints("pads") or [0] * 2 * axes
+        dilations = node.attributes.get_ints("dilations") or [1] * axes
+        for axis, (size, taps) in enumerate(zip(shapes[0][2:], shapes[1][2:], strict=False)):
+            if isinstance(size, int) and isinstance(taps, int):
+                needed = (taps - 1) * dilations[axis] + 1 - pads[axis] - pads[axis + axes]
+                if size < needed:
+                    return f"it is too short, as {size} steps arrive where {needed} are needed"
+    if node.op_type in ("LSTM", "GRU", "RNN"):
+        axis = 1 - node.attributes.get_int("layout", 0)
+        batches = [shape[axis] for shape in [shapes[0], *shapes[5:7]] if len(shape) == 3]
+        if len({size for size in batches if isinstance(size, int)}) > 1:
+            return "the input and the state have different batch sizes"
     return None

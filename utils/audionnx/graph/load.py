@@ -1,5 +1,6 @@
 """Read and write ONNX files, and say what a file is when it is not a model. See notebook 01."""
 
+import hashlib
 from pathlib import Path
 
 import onnx
@@ -81,6 +82,11 @@ def save_model(model: onnx.ModelProto, path: PathLike, *, overwrite: bool = Fals
     """Write a model as one file, atomically. An existing file is replaced only on request."""
     with atomic_write(path, overwrite=overwrite) as file:
         file.write(as_model(model).SerializeToString())
+
+
+def fingerprint(model: onnx.ModelProto) -> str:
+    """The SHA-256 of a model's graph and weights."""
+    return hashlib.sha256(model.SerializeToString(deterministic=True)).hexdigest()
 
 
 def is_external(tensor: onnx.TensorProto) -> bool:

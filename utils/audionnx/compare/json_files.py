@@ -1,0 +1,74 @@
+"""Versioned JSON files that hold tensors exactly. docs/formats.md describes them."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from audionnx.errors import InputError
+from audionnx.files import PathLike, atomic_write
+
+VERSION = 1
+_WORDS = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}  # JSON has no such numbers
+
+
+def encode_number(number: Any, digits: int = 9) -> Any:
+    """Nine digits bring back every float32, even through a parser that reads float64."""
+    if not isinstance(number, float):
+        return number
+    return float(f"{number:.{digits}g}") if math.isfinite(number) else _WORDS[str(number)]
+
+
+def encode_tensor(array: np.ndarray) -> dict[str, Any]:
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"Only numbers and booleans can be written as JSON, not {array.dtype}.")
+    digits = 17 if array.dtype == np.float64 else 9
+    data = [encode_number(number, digits) for number in array.ravel().tolist()]
+    return {"dtype": array.dtype.name, "shape": list(array.shape), "data": data}
+
+
+def decode_tensor(entry: Any) -> np.ndarray:
+    dtype = np.dtype(entry["dtype"])
+    if dtype.kind not in "biuf":
+        raise ValueError(f"dtype {dtype}")
+    return np.array(entry["data"], dtype).reshape(entry["shape"])
+
+
+def write_json(path: PathLike, kind: str, content: dict[str, Any], overwrite: bool) -> None:
+    text = json.dumps({"format": kind, "version": VERSION, **content}, allow_nan=False)
+    with atomic_write(path, overwrite=overwrite) as file:
+        file.write(f"{text}\n".encode())
+
+
+@contextmanager
+def reading_json(path: PathLike, kind: str) -> Iterator[dict[str, Any]]:
+    """Yield a file's content. Whatever the block finds missing or malformed is called damage."""
+    name = Path(path).name
+    try:
+        content = json.loads(Path(path).read_bytes())
+        if content["format"] != kind:
+            raise InputError(f"{name} holds {content['format']!r}, not {kind!r}. Check the path.")
+        if content["version"] > VERSION:
+            raise InputError(
+                f"{name} has the newer format version {content['version']}, and this audionnx "
+                f"reads up to {VERSION}. Upgrade audionnx."
+            )
+        yield content
+    except InputError:
+        raise
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        ArithmeticError,
+        RecursionError,
+    ) as error:
+        raise InputError(
+            f"{name} is damaged, or is not an {kind} file ({type(error).__name__}: {error}). "
+            "Write it again, or use another copy."
+        ) from error

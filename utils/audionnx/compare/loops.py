@@ -1,0 +1,202 @@
+"""Check a streaming loop, and name its slip by making each slip in turn. See notebook 05."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from audionnx.compare.difference import difference
+from audionnx.errors import InputError, RuntimeFailure
+from audionnx.graph.load import ModelLike
+from audionnx.graph.signature import Arrays, Feeds
+from audionnx.progress import progress
+from audionnx.report import Block, Field, Report
+from audionnx.stream.stateful import Stream
+
+CHUNKS_AFTER_FIRST = 24  # how far past the first difference a slip must reproduce the user's run
+Edit = Callable[[Arrays], Arrays]
+
+
+@dataclass(frozen=True)
+class LoopCheck(Report):
+    """`slip` is "state dropped", "state swapped", "context missing", "scale", "shift in time",
+    "wrong length" or "unknown"; None if the loop is right."""
+
+    first_chunk: int | None
+    slip: str | None
+    detail: str
+    reference: list[np.ndarray] = field(repr=False, compare=False)
+
+    @property
+    def ok(self) -> bool:
+        return self.slip is None
+
+    def blocks(self) -> Iterator[Block]:
+        if not self.ok:
+            yield Field("First chunk that differs", self.first_chunk)
+            yield Field("Likely slip", self.slip)
+        yield self.detail
+
+
+def check_loop(
+    model: ModelLike,
+    chunks: Sequence[Feeds] | np.ndarray,
+    results: Sequence[Any] | np.ndarray,
+    *,
+    output: str | None = None,
+    state: Mapping[str, str] | None = None,
+    constants: Feeds | None = None,
+    rtol: float = 1e-3,
+    atol: float | None = None,
+) -> LoopCheck:
+    """Hold your loop's `results`, one a chunk, against `Stream` on the same audio.
+
+    `chunks` are the correct feeds of each step, context included: dicts, or arrays if the model
+    takes one input. `output` says which output you collected (default: the first).
+    """
+    stream = Stream(model, state=state, constants=constants)
+    first_input = next(iter(stream.wiring.fed), "")
+    feeds = [stream.wiring.check(c if isinstance(c, Mapping) else {first_input: c}) for c in chunks]
+    if not feeds or not len(results):
+        raise InputError("There is nothing to check: chunks and results must not be empty.")
+    names = list(stream.step(feeds[0]))
+    if not names or (output is not None and output not in names):
+        raise InputError(f"output must be one of the non-state outputs: {names}.")
+    name = output or names[0]
+
+    def replay(steps: list[Arrays], on_state: Edit | None = None) -> list[np.ndarray]:
+        stream.reset()
+        made = []
+        with progress("Replaying", len(steps), " chunks") as bar:
+            for step in steps:
+                made.append(stream.step(step)[name].ravel().astype(np.float64))
+                if on_state:
+                    stream.restore(on_state(stream.snapshot()))
+                bar.update()
+        return made
+
+    def first_wrong(wanted: list[np.ndarray]) -> int | None:
+        count = min(len(wanted), len(yours))
+        return difference(wanted[:count], yours[:count], rtol, atol).first_chunk
+
+    reference = replay(feeds)
+    yours = [np.asarray(r[name] if isinstance(r, Mapping) else r, float).ravel() for r in results]
+    if len(yours) != len(reference) and sum(map(len, yours)) == sum(map(len, reference)):
+        yours = np.split(np.concatenate(yours), np.cumsum([len(r) for r in reference])[:-1])
+    first = first_wrong(reference)
+    if first is None:
+        if len(yours) == len(reference):
+            return LoopCheck(None, None, f"All {len(yours)} chunks match.", reference)
+        detail = f"You have {len(yours)} results for {len(feeds)} chunks. Check the last chunk."
+        return LoopCheck(min(len(yours), len(feeds)), "wrong length", detail, reference)
+
+    if found := _rescaled_or_shifted(np.concatenate(reference), np.concatenate(yours), reference):
+        return LoopCheck(first, *found, reference)
+    count = first + CHUNKS_AFTER_FIRST
+    slips = itertools.chain(
+        ((slip, detail, feeds, edit) for slip, detail, edit in _state_slips(stream.snapshot())),
+        ((*slip, None) for slip in _feed_slips(feeds[: count + 1], _contexts(feeds))),
+    )
+    for slip, detail, steps, on_state in slips:
+        try:
+            attempt = replay(steps[:count], on_state)
+        except (InputError, RuntimeFailure):
+            continue  # the model refuses this slip, so the user's loop did not make it
+        if len(attempt) > first and first_wrong(attempt) is None:
+            return LoopCheck(first, slip, f"Your results are what you get if {detail}.", reference)
+    detail = "No usual slip gives your results. Compare your feeds at that chunk with these."
+    return LoopCheck(first, "unknown", detail, reference)
+
+
+def _state_slips(state: Arrays) -> Iterator[tuple[str, str, Edit]]:
+    def changing(name: str, change: Callable[..., np.ndarray], *arguments: Any) -> Edit:
+        return lambda arrays: arrays | {name: change(arrays[name], *arguments)}
+
+    def swapping(a: str, b: str) -> Edit:
+        return lambda arrays: arrays | {a: arrays[b], b: arrays[a]}
+
+    if state:
+        yield "state dropped", "every chunk starts from zero state", lambda arrays: {}
+    for name, array in state.items():
+        yield "state dropped", f"{name!r} is never fed back", changing(name, np.zeros_like)
+        for axis in (axis for axis, size in enumerate(array.shape) if size == 2):
+            halves = f"the halves of {name!r} on axis {axis}"
+            yield "state swapped", f"{halves} change places", changing(name, np.flip, axis)
+            for kept in np.eye(2, dtype=array.dtype):
+                edit = changing(name, np.multiply, kept.reshape(2, *[1] * (array.ndim - axis - 1)))
+                yield "state dropped", f"only one of {halves} is fed back", edit
+    for a, b in itertools.combinations(state, 2):
+        if state[a].shape == state[b].shape:
+            yield "state swapped", f"{a!r} and {b!r} change places", swapping(a, b)
+
+
+def _feed_slips(
+    feeds: list[Arrays], contexts: Mapping[str, int]
+) -> Iterator[tuple[str, str, list[Arrays]]]:
+    def replacing(name: str, arrays: Iterable[np.ndarray]) -> list[Arrays]:
+        return [chunk | {name: array} for chunk, array in zip(feeds, arrays, strict=False)]
+
+    yield "shift in time", "the first chunk is skipped", feeds[1:]
+    for name, context in contexts.items():
+        arrays = [chunk[name] for chunk in feeds]
+        if context:
+            what = f"the {context} samples of context in {name!r}"
+            new = [array[..., context:] for array in arrays]
+            zeros = np.zeros_like(arrays[0][..., :context])
+            yield "context missing", f"{what} are left out", replacing(name, new)
+            for side, order in (("before", 1), ("after", -1)):
+                padded = (np.concatenate([zeros, x][::order], axis=-1) for x in new)
+                yield "context missing", f"{what} are zeros {side} it", replacing(name, padded)
+            audio, width = np.concatenate(new, axis=-1), arrays[0].shape[-1]
+            starts = range(0, audio.shape[-1] - width + 1, width - context)
+            early = replacing(name, (audio[..., start : start + width] for start in starts))
+            yield "shift in time", f"{what} come after the chunk, not before it", early
+        for scale in (32768, 32767, 1 / 32768, 2**31, 2**23, 128, 2, 0.5):
+            if scale <= float(np.finfo(arrays[0].dtype).max):
+                scaled = replacing(name, (array * scale for array in arrays))
+                yield "scale", f"{name!r} is multiplied by {scale:g}", scaled
+
+
+def _contexts(feeds: list[Arrays]) -> dict[str, int]:
+    signals = (name for name, array in feeds[0].items() if array.dtype.kind == "f" and array.ndim)
+    return {name: _overlap([chunk[name] for chunk in feeds]) for name in signals}
+
+
+def _overlap(chunks: list[np.ndarray]) -> int:
+    """How many samples at the start of each chunk repeat the end of the one before."""
+    if len({chunk.shape for chunk in chunks}) > 1:
+        return 0
+    pairs = [pair for pair in itertools.pairwise(chunks) if np.ptp(pair[1])]
+    for size in range(chunks[0].shape[-1] - 1 if pairs else 0, 0, -1):
+        if all(np.array_equal(a[..., -size:], b[..., :size]) for a, b in pairs):
+            return size
+    return 0
+
+
+def _rescaled_or_shifted(
+    wanted: np.ndarray, got: np.ndarray, chunks: list[np.ndarray]
+) -> tuple[str, str] | None:
+    """The slips that show in the results alone."""
+
+    def matches(a: np.ndarray, b: np.ndarray) -> bool:
+        return bool(np.ptp(a) > 0 and np.linalg.norm(a - b) < 0.01 * np.linalg.norm(a - a.mean()))
+
+    size = min(len(wanted), len(got))
+    a, b = wanted[:size], got[:size]
+    if size < 4 or not a.any() or not np.isfinite(b).all():
+        return None
+    gain = a @ b / (a @ a)
+    if abs(gain - 1) > 1e-3 and matches(a * gain, b):
+        return "scale", f"Your results are {gain:.4g} times the reference."
+    spectra = [np.fft.rfft(x - x.mean(), 2 * size) for x in (a, b)]
+    likeness = np.fft.irfft(spectra[1] * spectra[0].conj())
+    step = len(chunks[0])
+    peaks = (np.argsort(likeness)[-8:] + size) % (2 * size) - size
+    for lag in sorted({*peaks.tolist(), step, -step, 2 * step, -2 * step} - {0}, key=abs):
+        early, late = (a, b) if lag > 0 else (b, a)
+        if abs(lag) <= size // 2 and matches(early[: -abs(lag)], late[abs(lag) :]):
+            amount = f"{abs(lag)} values" if lag % step else f"{abs(lag) // step} chunk(s)"
+            return "shift in time", f"Your results come {amount} {'late' if lag > 0 else 'early'}."
+    return None

@@ -1,0 +1,49 @@
+"""ONNX Runtime's IO binding: buffers made once, and state that never leaves them. Notebook 13."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from audionnx.graph.signature import Arrays
+
+
+class BoundSteps:
+    """Steps of one shape. The state lives in two sets of buffers: each step reads one set and
+    writes the other, so a step that fails leaves the first untouched."""
+
+    def __init__(
+        self, session: Any, feeds: Arrays, outputs: Arrays, state: Arrays, wiring: Mapping[str, str]
+    ) -> None:
+        """`feeds` and `outputs` are those of a finished step, and `state` is what it left."""
+        from onnxruntime import OrtValue
+
+        self._feeds = {name: array.copy() for name, array in feeds.items()}
+        self._outputs = {name: np.empty_like(array) for name, array in outputs.items()}
+        self._states = [{name: array.copy() for name, array in state.items()} for _ in range(2)]
+        self._bindings = [session.io_binding(), session.io_binding()]
+        for side, binding in enumerate(self._bindings):
+            written = {wiring[name]: array for name, array in self._states[1 - side].items()}
+            for name, array in (self._feeds | self._states[side]).items():
+                binding.bind_ortvalue_input(name, OrtValue.ortvalue_from_numpy(array))
+            for name, array in (self._outputs | written).items():
+                binding.bind_ortvalue_output(name, OrtValue.ortvalue_from_numpy(array))
+        self._run = session.run_with_iobinding
+        self._side = 0
+
+    @property
+    def state(self) -> Arrays:
+        """The live buffers. Copy them before handing them out."""
+        return self._states[self._side]
+
+    def step(self, feeds: Arrays) -> Arrays | None:
+        """The outputs, copied out of the buffers; None if the feeds have other shapes."""
+        for name, array in feeds.items():
+            buffer = self._feeds[name]
+            if buffer.shape != array.shape:
+                return None
+            buffer[...] = array
+        self._run(self._bindings[self._side])
+        outputs = {name: array.copy() for name, array in self._outputs.items()}
+        self._side ^= 1
+        return outputs

@@ -1,0 +1,71 @@
+"""Many streams in one call, as a server with many callers needs. See notebook 13."""
+
+from collections.abc import Hashable, Mapping
+
+import numpy as np
+
+from audionnx.errors import InputError
+from audionnx.graph.load import ModelLike, as_model
+from audionnx.graph.signature import Arrays, Feeds
+from audionnx.rewrite.batching import batch_over_streams
+from audionnx.runtimes.child import Options
+from audionnx.stream.stateful import Stream, Wiring
+
+
+class StreamPool:
+    """One fixed-shape model and a state for each caller. Callers `join` and `leave` at any time,
+    and each `step` advances those that have a chunk ready, in a single call to the runtime."""
+
+    def __init__(
+        self,
+        model: ModelLike,
+        runtime: str = "onnxruntime",
+        state: Mapping[str, str] | None = None,
+        *,
+        options: Options | None = None,
+    ) -> None:
+        model = as_model(model)
+        self._wiring = Wiring(model, state, None)
+        self._together = Stream(batch_over_streams(model), runtime, state={}, options=options)
+        self._states: dict[Hashable, Arrays | None] = {}
+
+    @property
+    def callers(self) -> list[Hashable]:
+        return list(self._states)
+
+    def join(self, caller: Hashable) -> None:
+        """Add a caller, with fresh state."""
+        if caller in self._states:
+            raise InputError(f"{caller!r} has already joined. Let it leave first, to start afresh.")
+        self._states[caller] = None
+
+    def leave(self, caller: Hashable) -> None:
+        """Forget a caller and its state."""
+        self._state_of(caller)
+        del self._states[caller]
+
+    def step(self, feeds: Mapping[Hashable, Feeds]) -> dict[Hashable, Arrays]:
+        """Each caller's outputs for its feeds. If this raises, no caller has advanced."""
+        rows = []
+        for caller, given in feeds.items():
+            state = self._state_of(caller)
+            try:
+                checked = self._wiring.check(given)
+            except InputError as error:
+                raise InputError(f"Caller {caller!r}: {error}", error.name) from None
+            rows.append(checked | (state or self._wiring.first_state(checked)))
+        if not rows:
+            return {}
+        stacked = {name: np.array([row[name] for row in rows]) for name in rows[0]}
+        results = self._together.step_unchecked(stacked)
+        carried, outputs = self._wiring.state, {}
+        for row, caller in enumerate(feeds):
+            # Copies, or one idle caller would keep a whole batch alive.
+            self._states[caller] = {n: results[made][row].copy() for n, made in carried.items()}
+            outputs[caller] = {n: v[row] for n, v in results.items() if n not in carried.values()}
+        return outputs
+
+    def _state_of(self, caller: Hashable) -> Arrays | None:
+        if caller not in self._states:
+            raise InputError(f"{caller!r} has not joined. Call join({caller!r}) first.")
+        return self._states[caller]

@@ -1,0 +1,200 @@
+"""Run any stateful model one chunk at a time. See notebooks 03 and 05."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import onnx
+
+from audionnx.errors import InputError, RuntimeFailure
+from audionnx.graph.facts import fix_inputs
+from audionnx.graph.load import ModelLike, as_model, fingerprint
+from audionnx.graph.signature import (
+    Arrays,
+    Feeds,
+    TensorSpec,
+    check_feeds,
+    check_names,
+    input_specs,
+)
+from audionnx.graph.state import checked_state
+from audionnx.runtimes.child import ChildSession, Options
+from audionnx.runtimes.protocol import RUNTIMES, Session
+from audionnx.runtimes.run import open_in_process
+from audionnx.stream.binding import BoundSteps
+from audionnx.stream.saved import Resumable
+
+
+class Wiring:
+    """Which inputs of a model are fed, which are constant and which are carried."""
+
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        state: Mapping[str, str] | None,
+        constants: Feeds | None,
+        initial: Feeds | None = None,
+    ) -> None:
+        specs = input_specs(model, optional=True)
+        self.state = checked_state(model, state)
+        self.carried = {name: specs[name] for name in self.state}
+        check_names(constants or {}, {n: s for n, s in specs.items() if n not in self.state})
+        check_names(initial or {}, self.carried)
+        self.constants = {n: specs[n].accept(v).copy() for n, v in (constants or {}).items()}
+        self.initial = {n: specs[n].accept(v).copy() for n, v in (initial or {}).items()}
+        taken = self.state.keys() | self.constants.keys()
+        self.fed = {name: spec for name, spec in input_specs(model).items() if name not in taken}
+
+    def check(self, feeds: Feeds) -> Arrays:
+        """One step's feeds as safe arrays. A NaN would stay in the state for good."""
+        try:
+            arrays = check_feeds(feeds, self.fed)
+        except InputError as error:
+            if error.name in self.state or error.name in self.constants:
+                raise InputError(
+                    f"The stream supplies {error.name!r} itself. Feed only {[*self.fed]}.",
+                    error.name,
+                ) from None
+            raise
+        for name, array in arrays.items():
+            # The dot product is the quickest first look, but it can overflow.
+            suspect = array.dtype.kind == "f" and not math.isfinite(np.vdot(array, array))
+            if suspect and not np.isfinite(array).all():
+                raise InputError(f"Input {name!r} holds NaN or Inf. Repair or drop it.", name)
+        return arrays
+
+    def first_state(self, feeds: Arrays) -> Arrays:
+        """Zeros, unless given. An open axis takes its size from the feeds, or is 1."""
+        sizes: dict[object, int] = {}
+        for name, spec in self.fed.items():
+            for axis, size in enumerate(spec.shape or ()):
+                if isinstance(size, str) or (size is None and axis == 0):
+                    sizes.setdefault(size, feeds[name].shape[axis])
+        state = dict(self.initial)
+        for name, spec in self.carried.items():
+            if name not in state:
+                if spec.shape is None:
+                    raise InputError(f"State {name!r} has no declared shape. Pass initial=.", name)
+                shape = [s if isinstance(s, int) else sizes.get(s, 1) for s in spec.shape]
+                state[name] = np.zeros(shape, spec.dtype)
+        return state
+
+
+class Stream(Resumable):
+    """A model and its state. `step` takes one chunk's feeds and gives the non-state outputs.
+
+    `state` maps inputs to the outputs that refill them (default: `find_state`). `constants` are
+    fed on every step. `initial` replaces the zeros that state starts from. `options` go to the
+    runtime; ONNX Runtime gets one thread unless they say otherwise.
+
+    The model is first tried in a child process, unless it is `trusted`. If the runtime cannot load
+    it with open shapes, it is fixed to the shapes of the first step.
+    """
+
+    def __init__(
+        self,
+        model: ModelLike,
+        runtime: str = "onnxruntime",
+        state: Mapping[str, str] | None = None,
+        constants: Feeds | None = None,
+        *,
+        initial: Feeds | None = None,
+        options: Options | None = None,
+        trusted: bool = False,
+    ) -> None:
+        if runtime not in RUNTIMES:
+            raise InputError(f"A stream cannot use {runtime!r}. Choose: {', '.join(RUNTIMES)}.")
+        self._model = onnx.ModelProto()
+        self._model.CopyFrom(as_model(model))
+        self.runtime = runtime
+        self.wiring = Wiring(self._model, state, constants, initial)
+        self.identity = f"Stream of model {fingerprint(self._model)}"
+        self._options = {**({"threads": 1} if runtime == "onnxruntime" else {}), **(options or {})}
+        self._smallest_tried = 0 if trusted else math.inf
+        self._session: Session | None = None
+        self._constants = self.wiring.constants
+        self._state: Arrays | None = None
+        self._bound: BoundSteps | None = None
+        self._last_shapes: object = None
+        made = {name for node in self._model.graph.node for name in node.output}
+        results = [value.name for value in self._model.graph.output]
+        self._may_bind = (
+            runtime == "onnxruntime"
+            and made.issuperset(results)  # a buffer bound to a passed-through input is not filled
+            and len(set(self.wiring.state.values())) == len(self.wiring.state)
+        )
+
+    def step(self, feeds: Feeds) -> Arrays:
+        """Advance by one chunk. If this raises, the state is as it was."""
+        return self.step_unchecked(self.wiring.check(feeds))
+
+    def step_unchecked(self, feeds: Arrays) -> Arrays:
+        """`step` for callers that build their feeds themselves and know them to be right."""
+        if self._bound is not None:
+            try:
+                if (outputs := self._bound.step(feeds)) is not None:
+                    return outputs
+            except Exception:  # such as an output whose size depends on the data
+                self._may_bind = False
+            self._state, self._bound = self._bound.state, None
+        state = self.wiring.first_state(feeds) if self._state is None else self._state
+        session = self._open(feeds | state, sum(array.size for array in feeds.values()))
+        try:
+            results = session.run(feeds | state | self._constants)
+        except Exception as error:
+            raise RuntimeFailure(self.runtime, "run", str(error)) from error
+        following = {name: results[made] for name, made in self.wiring.state.items()}
+        outputs = {n: v for n, v in results.items() if n not in self.wiring.state.values()}
+        self._bind_if_steady(feeds, outputs, following)
+        self._state = following
+        return outputs
+
+    def reset(self) -> None:
+        """Start a new recording."""
+        self._state = self._bound = None
+
+    def snapshot(self) -> Arrays:
+        """A copy of the state by input name. It is empty before the first step."""
+        state = self._bound.state if self._bound else self._state
+        return {name: array.copy() for name, array in (state or {}).items()}
+
+    def restore(self, snapshot: Arrays) -> None:
+        state = check_feeds(snapshot, self.wiring.carried) if len(snapshot) else {}
+        self._state, self._bound = {n: array.copy() for n, array in state.items()} or None, None
+
+    def _open(self, feeds: Arrays, size: int) -> Session:
+        # Input that is too short is what crashes runtimes, so each new minimum is tried too.
+        if size < self._smallest_tried:
+            try:
+                self._try_in_child(self._model, feeds | self._constants)
+            except RuntimeFailure as failure:
+                if failure.stage == "run" or failure.kind in ("missing", "timeout"):
+                    raise
+                self._fix_shapes(feeds)
+            self._smallest_tried = size
+        if self._session is None:
+            self._session = open_in_process(self._model, self.runtime, self._options)
+        return self._session
+
+    def _try_in_child(self, model: onnx.ModelProto, feeds: Arrays) -> None:
+        with ChildSession(model, self.runtime, self._options) as child:
+            child.run(feeds)
+
+    def _fix_shapes(self, feeds: Arrays) -> None:
+        shapes = {name: array.shape for name, array in feeds.items()}
+        fixed = fix_inputs(self._model, shapes, self._constants)
+        self._try_in_child(fixed, feeds)
+        self._model, self._constants = fixed, {}
+        self.wiring.fed = {n: TensorSpec(n, s.dtype, shapes[n]) for n, s in self.wiring.fed.items()}
+
+    def _bind_if_steady(self, feeds: Arrays, outputs: Arrays, state: Arrays) -> None:
+        """Switch to preallocated buffers once two steps in a row have had the same shapes."""
+        arrays = [*feeds.values(), *outputs.values(), *state.values(), *self._constants.values()]
+        plain = all(isinstance(a, np.ndarray) and a.size and a.dtype.kind in "fiub" for a in arrays)
+        shapes = [array.shape for array in arrays] if plain else None
+        if self._may_bind and shapes and shapes == self._last_shapes:
+            session = self._session.session  # type: ignore[union-attr]
+            self._bound = BoundSteps(
+                session, feeds | self._constants, outputs, state, self.wiring.state
+            )
+        self._last_shapes = shapes

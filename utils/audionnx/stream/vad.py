@@ -1,0 +1,200 @@
+"""Silero's voice activity detector, for whole recordings and for live audio. Notebooks 03, 13."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike
+
+from audionnx.assets import model_path
+from audionnx.audio import Audio, as_audio
+from audionnx.errors import InputError, RuntimeFailure
+from audionnx.graph.facts import fix_inputs
+from audionnx.graph.load import ModelLike, as_model, fingerprint
+from audionnx.graph.signature import Arrays, input_specs
+from audionnx.graph.state import find_state
+from audionnx.graph.walk import all_tensors
+from audionnx.progress import progress
+from audionnx.runtimes.child import ChildSession
+from audionnx.runtimes.protocol import check_runtime
+from audionnx.stream.prepared import prepared
+from audionnx.stream.saved import Resumable
+from audionnx.stream.segments import find_segments
+from audionnx.stream.stateful import Stream
+
+BLOCK_CHUNKS = 128  # enough to fill a matrix product, few enough to stay in the processor's cache
+
+
+class SileroVad(Resumable):
+    """Speech probabilities from any Silero release. `model` defaults to 6.2.3.
+
+    Releases with one state take `chunk` = 32 ms after `context` = 4 ms. Older ones with separate
+    h and c take 96 ms and no context. In ONNX Runtime the model is made faster as in notebook 13,
+    unless `fast` is False. One thread is used.
+    """
+
+    _waiting: Audio  # the context, and the start of the next chunk
+
+    def __init__(
+        self,
+        model: ModelLike | None = None,
+        runtime: str = "onnxruntime",
+        sample_rate: int = 16000,
+        *,
+        fast: bool = True,
+    ) -> None:
+        check_runtime(runtime)
+        if sample_rate not in (8000, 16000):
+            raise InputError(
+                f"Silero works at 8000 or 16000 Hz, not {sample_rate!r}. "
+                "Resample first, for example with load_audio(path, 16000)."
+            )
+        self._source = onnx.ModelProto()
+        self._source.CopyFrom(as_model(model_path("silero_vad") if model is None else model))
+        self.runtime, self.sample_rate = runtime, int(sample_rate)
+        self.identity = f"SileroVad at {self.sample_rate} Hz of model {fingerprint(self._source)}"
+        self._fast = fast and runtime == "onnxruntime"
+        self.model = self._prepared("fixed", self._fixed)
+        self.state = find_state(self.model)
+        (audio,) = (
+            spec for spec in input_specs(self.model).values() if spec.name not in self.state
+        )
+        self._input, self._width = audio.name, int(audio.shape[-1])  # type: ignore[index, arg-type]
+        self.context = self.sample_rate // 250 * (self._width == self.sample_rate * 36 // 1000)
+        self.chunk = self._width - self.context
+        self._live = self._stream("streamline")
+        self.reset()
+
+    def probabilities(self, audio: ArrayLike) -> Audio:
+        """One for each chunk, from fresh state, with the last chunk padded with zeros.
+
+        This leaves the state of `push` alone.
+        """
+        samples, stream = as_audio(audio), self._whole
+        stream.reset()
+        count = -(-len(samples) // self.chunk)
+        result = np.empty(count, np.float32)
+        is_batched = len(stream.wiring.fed[self._input].shape or ()) == 3
+        with progress("Finding speech", count, " chunks") as bar:
+            for first in range(0, count, BLOCK_CHUNKS):
+                size = min(BLOCK_CHUNKS, count - first)
+                start, end = first * self.chunk - self.context, (first + size) * self.chunk
+                block = samples[max(0, start) : end]
+                if len(block) < end - start:
+                    block = np.pad(block, (max(0, -start), max(0, end - len(samples))))
+                windows = np.lib.stride_tricks.sliding_window_view(block, self._width)
+                windows = windows[:: self.chunk, None].copy()
+                result[first : first + size] = np.concatenate(
+                    [self._speech(stream, w) for w in ([windows] if is_batched else windows)]
+                )
+                bar.update(size)
+        return result
+
+    def segments(self, audio: ArrayLike, **settings: Any) -> list[tuple[int, int]]:
+        """`(start, end)` of each stretch of speech, in samples. `settings`: see `find_segments`."""
+        samples = as_audio(audio)
+        probabilities = self.probabilities(samples)
+        return find_segments(probabilities, len(samples), self.chunk, self.sample_rate, **settings)
+
+    def push(self, samples: ArrayLike) -> Audio:
+        """Take live audio of any length. Gives a probability for each chunk that it completes."""
+        waiting = np.concatenate((self._waiting, as_audio(samples)))
+        if len(waiting) == self._width:  # the usual case: exactly one chunk
+            result = self._speech(self._live, waiting[None])
+            self._waiting = waiting[self.chunk :]
+            return result
+        starts = range(0, len(waiting) - self._width + 1, self.chunk)
+        result, before = np.empty(len(starts), np.float32), self._live.snapshot()
+        try:
+            for index, start in enumerate(starts):
+                result[index] = self._speech(self._live, waiting[None, start:][:, : self._width])[0]
+        except BaseException:
+            self._live.restore(before)
+            raise
+        self._waiting = waiting[len(starts) * self.chunk :].copy()
+        return result
+
+    def reset(self) -> None:
+        """Make the next `push` the start of a new recording."""
+        self._live.reset()
+        self._waiting = np.zeros(self.context, np.float32)
+
+    def snapshot(self) -> Arrays:
+        return {"waiting samples": self._waiting.copy(), **self._live.snapshot()}
+
+    def restore(self, snapshot: Arrays) -> None:
+        state = dict(snapshot)
+        waiting = as_audio(state.pop("waiting samples", np.zeros(self._width)), "The saved audio")
+        if not self.context <= len(waiting) < self._width:
+            raise InputError("This is not a snapshot of a SileroVad with these settings.")
+        self._live.restore(state)
+        self._waiting = waiting.copy()
+
+    @functools.cached_property
+    def _whole(self) -> Stream:
+        return self._stream("batch_over_time")
+
+    def _speech(self, stream: Stream, windows: np.ndarray) -> Audio:
+        (scores,) = stream.step_unchecked({self._input: windows}).values()
+        return scores.reshape(len(windows), -1)[:, -1]  # where there are two classes, the second
+
+    def _stream(self, transformation: str) -> Stream:
+        def make() -> onnx.ModelProto:
+            from audionnx.rewrite import batching  # slow to import, and not needed once cached
+
+            try:
+                return self._tried(getattr(batching, transformation)(self.model))
+            except (InputError, RuntimeFailure):
+                return self.model  # slower, but it has run
+
+        model = self._prepared(transformation, make) if self._fast else self.model
+        return Stream(model, self.runtime, self.state, options={"threads": 1}, trusted=True)
+
+    def _prepared(self, step: str, make: Callable[[], onnx.ModelProto]) -> onnx.ModelProto:
+        return prepared(f"{self.identity} {self.runtime} {step}", make)
+
+    def _tried(self, model: onnx.ModelProto) -> onnx.ModelProto:
+        """Only a model that has run in a child process is cached, and so trusted."""
+        feeds = {
+            name: np.zeros([s if isinstance(s, int) else 2 for s in spec.shape or ()], spec.dtype)
+            for name, spec in input_specs(model).items()
+        }
+        with ChildSession(model, self.runtime) as child:
+            child.run(feeds)
+        return model
+
+    def _has_two_rates(self, names: list[str]) -> bool:
+        """Some files take a rate, yet use the same weights whatever it is."""
+        models = (fix_inputs(self._source, None, dict.fromkeys(names, hz)) for hz in (8000, 16000))
+        narrow, wide = ({t.raw_data for t in all_tensors(m) if len(t.dims) > 1} for m in models)
+        return narrow != wide
+
+    def _fixed(self) -> onnx.ModelProto:
+        """The model for one stream at our rate. Its inputs are told apart by type and rank."""
+        specs = input_specs(self._source).values()
+        rates = [s.name for s in specs if s.dtype == np.int64]
+        audio = [s for s in specs if s.dtype == np.float32 and len(s.shape or ()) == 2]
+        state = [s for s in specs if s.dtype == np.float32 and len(s.shape or ()) == 3]
+        layout = (len(audio), len(self._source.graph.output) - len(state))
+        if layout != (1, 1) or not state or len(specs) != len(rates) + 1 + len(state):
+            found = ", ".join(f"{s.name!r} ({s})" for s in specs)
+            raise InputError(
+                f"This does not look like a Silero VAD, which takes [batch, samples] and state. "
+                f"Its inputs are {found}. Use Stream for other models."
+            )
+        width = (audio[0].shape or ())[1]
+        usual = self.sample_rate * (36 if len(state) == 1 else 96) // 1000
+        if isinstance(width, int):
+            made_for = {288: 8000, 576: 16000}.get(width, self.sample_rate)
+        else:
+            made_for = 8000 if self.sample_rate == 8000 and self._has_two_rates(rates) else 16000
+        if made_for != self.sample_rate:
+            raise InputError(
+                f"This Silero file works only at {made_for} Hz. Resample the audio, or use the "
+                "stock silero_vad.onnx, which has both rates."
+            )
+        shapes = {s.name: [n if isinstance(n, int) else 1 for n in s.shape or ()] for s in state}
+        shapes[audio[0].name] = [1, width if isinstance(width, int) else usual]
+        return self._tried(fix_inputs(self._source, shapes, dict.fromkeys(rates, self.sample_rate)))
