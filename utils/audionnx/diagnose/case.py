@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import time
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -23,7 +24,7 @@ UNOPTIMISED = {"graph_optimization_level": "ORT_DISABLE_ALL"}
 RUNS = 3  # ONNX Runtime plans its memory on the first run and uses the plan from the second
 
 _NODE_IN_MESSAGE = re.compile(
-    r"""Name:'(.+?)' Status|[Nn]ode,? \("?(.+?)[")]|node name: (.+?)\)|Node:(\S+)"""  # ORT
+    r"""Name:'(.+?)' Status|[Nn]ode,? \("?(.+?)[")]|node name: (.+?)\)|Node(?:'s)?: ?(\S+)"""  # ORT
     r"""|#\d+ "(.+?)"|Building node (\S+)"""  # tract
     r"""|with (?:friendly_)?name '(.+?)'|<Node\(\w+\): (.+?)>"""  # OpenVINO
 )
@@ -88,9 +89,11 @@ class Case:
     @cached_property
     def trace(self) -> Trace:
         trace = self.tracer.trace(self.feeds, self.noise)
-        for _ in range(4 if self.noise and not self.outcome.runs[RUNS - 1 :] else 0):
-            if trace.complete and self.outcome.loaded:  # it may take another draw to fail
-                trace = self.tracer.trace(self.feeds, self.noise)
+        deadline = time.monotonic() + 1
+        while self.noise and self.outcome.failure and self.outcome.loaded and trace.complete:
+            trace = self.tracer.trace(self.feeds, self.noise)  # it may take another draw to fail
+            if time.monotonic() > deadline:
+                break
         return trace
 
     @cached_property
@@ -107,7 +110,10 @@ class Case:
         """The user's nodes that the runtime's error names, outermost first."""
         found = (next(filter(None, groups)) for groups in _NODE_IN_MESSAGE.findall(self.message))
         indices = [self._node_called(name) for name in found]
-        return [self.step_at(index) for index in dict.fromkeys(indices) if index is not None]
+        steps = [self.step_at(index) for index in dict.fromkeys(indices) if index is not None]
+        if "wasn't fully converted" in self.message:  # OpenVINO lists the knock-on failures too
+            return sorted(steps, key=lambda step: step.index)[:1]
+        return steps
 
     @cached_property
     def failing_step(self) -> Step | None:
@@ -149,7 +155,8 @@ class Case:
             return None
         for name in sorted(ordinary.keys() & set(names), key=lambda n: (self.feeds[n].size, n))[:6]:
             values = np.resize(ordinary[name], self.feeds[name].shape)
-            if self.works(self.feeds | {name: values}):
+            trials = [values] if values.any() else [values, np.ones_like(values)]
+            if any(self.works(self.feeds | {name: trial}) for trial in trials):
                 return name
         return None
 

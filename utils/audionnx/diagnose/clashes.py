@@ -138,6 +138,8 @@ def _against_constant(
             f"{mention(step)} has weights for {wanted}."
         )
         fix = f"Feed size {wanted} there. Check the order of the axes too."
+        if search.axis is None:
+            fix = f"The file itself declares that size. Declare {wanted}, or export it again."
         found = traced("wrong_feed", cause, fix, values_of(free))
         return search.advise(found, search.reaching(free[0], wanted))
     held = f"{mention(table.value)}, whose shape is {shape_text(table.value.shape)}"

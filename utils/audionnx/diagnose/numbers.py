@@ -87,6 +87,8 @@ def _first_bad_number(case: Case, path: list[Value], effect: str) -> Diagnosis:
     carrier = next((v for v in (path[-1], *path[-1].parents) if not v.finite), None)
     if carrier is None:
         back, certain = case.back_to_input(path[-1].parents[0])
+        if clamped := [value for value in back if not value.finite]:
+            return _first_bad_number(case, path + back[: back.index(clamped[0]) + 1], effect)
         cause = f"{sentence(mention(back[-1]))} leads to a number too large for an integer"
         fix = f"Keep {back[-1].name!r} within the range that the model was made for."
         return traced("bad_size", f"{cause}, and {effect}.", fix, path + back, certain=certain)

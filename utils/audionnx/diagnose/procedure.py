@@ -114,7 +114,7 @@ def _wrong_feed(model: onnx.ModelProto, feeds: Feeds) -> Diagnosis | None:
 def _examine_made_up(case: Case) -> Diagnosis:
     """A fault that other made-up feeds do not show is no fault of the model."""
     found, notes = _examine(case), []
-    if found.kind in _FEED_DEPENDENT:
+    if found.kind in _FEED_DEPENDENT and case.outcome.loaded:
         floats = {name: a for name, a in case.feeds.items() if a.dtype.kind == "f"}
         positive = {name: np.array(abs(a) + 0.01, a.dtype) for name, a in floats.items()}
         other = case.but(feeds=case.working_feeds or case.feeds | positive, working_feeds=None)
@@ -158,9 +158,9 @@ def _load_failure(case: Case) -> Diagnosis:
         or static_shapes.if_ranks(case)
     )
     if not found and (step := case.failing_step):
-        # What the feeds break matters here only if it is where the runtime stopped, or after.
-        upstream = {value.step.index for value in ancestry(step.inputs) if value.step}
-        if not case.named or {s.index for s in case.named} & {step.index, *upstream}:
+        # What the feeds break matters here only if it is before or after where the runtime stopped.
+        upstream = {step.index} | {v.step.index for v in ancestry(step.inputs) if v.step}
+        if not case.named or any(s.index in upstream or not s.inputs for s in case.named):
             found = _node_failure(case)
     return (
         found

@@ -44,6 +44,9 @@ def excerpt(case: Case, nodes: Sequence[onnx.NodeProto]) -> Case | None:
             graph.initializer.append(numpy_helper.from_array(arrays[name], name))
         else:
             graph.input.append(declared.get(name) or declaration(name, arrays[name]))
+            if name not in declared and case.outcome.loaded and case.runtime != "tract":
+                for size in graph.input[-1].type.tensor_type.shape.dim:
+                    size.Clear()  # with every size known, a fault would show early, in other words
             feeds[name] = arrays[name]
     results = {value.name: value for value in whole.graph.output}
     for name in (name for name in made if name not in needed or name in results):
@@ -72,6 +75,9 @@ def locate(case: Case) -> Step | None:
     found, lists = None, [list(case.tracer.model.graph.node)]
     while nodes := next((nodes for nodes in lists if nodes and shows(nodes)), None):
         last = bisect.bisect_left(range(len(nodes) - 1), True, key=lambda i: shows(nodes[: i + 1]))
+        before = excerpt(case, nodes[:last]) if last else None
+        if before and before.outcome.failure and case.runtime.startswith("onnxruntime"):
+            return None  # corrupt memory fails in another way each time, which misleads halving
         found = nodes[last]
         lists = [list(graph.node) for _, graph in subgraphs(found)]
     return next(

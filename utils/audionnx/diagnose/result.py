@@ -158,6 +158,8 @@ def contents(value: Value) -> str:
 
 def gist(message: str) -> str:
     """The telling part of a runtime's error, without its C++ and Rust scaffolding."""
+    if "detailed log" in message:  # OpenVINO's first entry says more than its summary
+        message = message.partition("with a message:")[2].partition("\n\n")[0]
     message = message.partition("note: run with")[0].rpartition("Status Message: ")[2]
     message = re.split(
         r" was false\. (?=\S)|Caused by:|Summary:|\[ONNXRuntimeError\] : \d+ : \w+ : |\) , Error ",

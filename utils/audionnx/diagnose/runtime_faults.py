@@ -7,7 +7,7 @@ from audionnx.diagnose.case import UNOPTIMISED, Case, agreement
 from audionnx.diagnose.lineage import Size, lineage, values_of
 from audionnx.diagnose.loading import NOTHING
 from audionnx.diagnose.reduce import locate
-from audionnx.diagnose.result import Diagnosis, at, mention, notebook_for, sentence, traced
+from audionnx.diagnose.result import Diagnosis, at, gist, mention, notebook_for, sentence, traced
 from audionnx.graph.walk import subgraphs
 from audionnx.report import shape_text
 from audionnx.runtimes.child import ChildSession
@@ -28,7 +28,7 @@ _REPORT = "Send its makers the files that audionnx.diagnose.reproducer writes."
 def _is_cured(case: Case, **options: object) -> bool:
     trial = case.but(options={**case.options, **options})
     if case.outcome.failure:
-        return not trial.attempt(8 if case.noise else 3).failure
+        return not trial.attempt(4 if case.noise else 3).failure
     trial.reference = case.reference
     return trial.symptom(case) in (None, "not finite")
 
@@ -141,8 +141,19 @@ def refusal(case: Case) -> Diagnosis:
         cause = f"{case.runtime} crashes {place}{sound}: a crash is a fault in the runtime."
         return found.but(kind="crash", cause=cause, certain=step is not None)
     cause = f"{case.runtime} gives up {place}{sound}, and no rule explains why."
+    if not case.outcome.loaded and re.search("INVALID_GRAPH|invalid model", failure.message):
+        cause = f"The graph breaks a rule of ONNX itself: {gist(failure.message)}"
+        fix = "Undo the last edit to the model, or export it again."
+        return Diagnosis("invalid_graph", cause, fix, found.failing_node, found.failing_node)
     if not is_sound:
-        return found.but(kind="unknown", cause=cause, fix="Run onnx.checker.check_model on it.")
+        others = [
+            f"ONNX Runtime fails at {mention(s)}: {gist(s.error)}"
+            for s in case.trace.steps
+            if s.problem
+        ]
+        return found.but(
+            *others[:1], kind="unknown", cause=cause, fix="Run onnx.checker.check_model on it."
+        )
     return found.but(cause=cause, origin=found.failing_node)
 
 
@@ -152,11 +163,10 @@ def wrong_result(case: Case) -> Diagnosis:
     name = min(wanted, key=lambda name: agreement(wanted[name], got[name]))
     shapes = [shape_text(getattr(result[name], "shape", None)) for result in (got, wanted)]
     how = (
-        f"has shape {shapes[0]}, not {shapes[1]}" if shapes[0] != shapes[1] else "has other values"
+        f"shape {shapes[0]}, against {shapes[1]}" if shapes[0] != shapes[1] else "other values than"
     )
+    cause = f"In {case.runtime}, output {name!r} has {how} in unoptimised ONNX Runtime"
     step = locate(case)
-    cause = f"Output {name!r} {how} in {case.runtime} than in unoptimised ONNX Runtime"
-    cause = cause.replace(" than in", " as in") if shapes[0] != shapes[1] else cause
     fix = f"Try audionnx.rewrite(model, {case.runtime.partition('==')[0]!r}, feeds). {_REPORT}"
     if step is None:
         return Diagnosis("wrong_result", f"{cause}.", fix, certain=False)

@@ -174,6 +174,15 @@ def _reshape(case: Case, step: Step) -> Diagnosis | None:
             cause = f"{sentence(mention(end))} gives a size that does not suit the data: {misfit}."
             fix = f"Make it agree with {mention(source[-1].value)}."
             return traced("wrong_length", cause, fix, values_of(chain), certain=end.is_input)
+    follows = (
+        -1 in asked
+        or any(set(chain) & set(source) for chain in chains)
+        or 0 in target.numbers[moving[0] :][:1]
+    )
+    if fixed and not follows:
+        whole = math.prod(asked)
+        odd = max(fixed, key=lambda i: (whole * size.number == total * asked[i], asked[i]))
+        return baked(case, chains[odd], (size, whole * size.number // total), misfit)
     group = math.prod(asked[i] for i in fixed)
     stride = max(1, search.length // (size.number + 1))
     length = search.nearby(stride, group // math.gcd(group, total // size.number))
@@ -227,11 +236,15 @@ def _by_experiment(case: Case, step: Step) -> Diagnosis | None:
                 fix = f"The file declares no shape for it, but {shape_text(other.shape)} works."
                 case.working_feeds = case.feeds | {name: other}
                 return traced("wrong_feed", cause, fix, path_to(value, found))
-    if name := case.curing_input(list(inputs)) or "":
-        held = f" ({contents(inputs[name])})" if contents(inputs[name]) else ""
+    # An input may also act through the condition of an If, so try them all.
+    if name := case.curing_input(list(case.feeds)) or "":
+        value = case.values[name]
+        held = f" ({contents(value)})" if contents(value) else ""
         cause = f"The values of input {name!r}{held} make {mention(step)} fail; ordinary ones work."
         fix = f"Give {name!r} the values that the model's makers give it."
-        return traced("wrong_value", cause, fix, path_to(inputs[name], found))
+        return traced(
+            "wrong_value", cause, fix, path_to(value, found) if name in inputs else [value]
+        )
     search = Lengths(case)
     if not search.axis or search.axis[0] not in inputs:
         return None

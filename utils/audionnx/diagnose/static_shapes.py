@@ -1,11 +1,13 @@
 """Faults in the shapes that a runtime works out before it runs anything. See notebook 06."""
 
+import contextlib
+import math
 import re
 from collections.abc import Iterator
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from audionnx.diagnose.capture import ancestry, declaration, path_to
 from audionnx.diagnose.case import Case
@@ -20,9 +22,9 @@ from audionnx.diagnose.result import (
 )
 from audionnx.graph.facts import fix_inputs
 from audionnx.graph.signature import TensorSpec, input_specs
-from audionnx.graph.walk import all_nodes, bodies, subgraphs
+from audionnx.graph.walk import all_nodes, all_tensors, bodies, subgraphs
 from audionnx.report import shape_text
-from audionnx.runtimes.trace import Value
+from audionnx.runtimes.trace import Value, reads
 
 
 def without_annotations(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -110,7 +112,7 @@ def stale_shapes(case: Case) -> Diagnosis | None:
 
 def if_ranks(case: Case) -> Diagnosis | None:
     """The branches of an If give different ranks, so nothing after it has a known rank."""
-    if not any(node.op_type == "If" for node in case.tracer.nodes):
+    if not _has_ifs(case):
         return None
     ranks = _branch_ranks(case)
     named = [step for step in case.named if step.index in ranks]
@@ -120,6 +122,14 @@ def if_ranks(case: Case) -> Diagnosis | None:
         upstream = [value for value in found if value.step and value.step.index in ranks]
         path = path_to(upstream[0], found) if upstream else []
         named = [value.step for value in upstream[:1] if value.step]
+    fix = "Keep only the branch that is taken: audionnx.fix_inputs does so, given the input facts."
+    if (
+        not named
+        and case.named
+        and (facts := re.search(r"output_fact.*` \((.+ vs .+)\)", case.message))
+    ):
+        cause = f"The branches of {mention(case.named[-1])} give different shapes: {facts[1]}."
+        return at(case.named[-1], "if_ranks", cause, fix)
     if not named:
         return None
     step = named[-1]
@@ -127,10 +137,13 @@ def if_ranks(case: Case) -> Diagnosis | None:
         f"The branches of {mention(step)} give rank {ranks[step.index][0]} and rank "
         f"{ranks[step.index][1]}, and {case.runtime} needs one rank before it runs anything."
     )
-    fix = "Keep only the branch that is taken: audionnx.fix_inputs does so, given the input facts."
     if path:
         return traced("if_ranks", cause, fix, path)
     return at(step, "if_ranks", cause, fix)
+
+
+def _has_ifs(case: Case) -> bool:
+    return any(node.op_type == "If" for node in case.tracer.nodes)
 
 
 def _branch_ranks(case: Case) -> dict[int, tuple[int, int]]:
@@ -143,6 +156,16 @@ def _branch_ranks(case: Case) -> dict[int, tuple[int, int]]:
                 element = helper.np_dtype_to_tensor_dtype(np.dtype(value.dtype))
                 hint = helper.make_tensor_value_info(name, element, [None] * len(value.shape))
                 (outputs.get(name) or graph.value_info.add()).CopyFrom(hint)
+    # Inference sees the types around a subgraph but not the values, and Squeeze needs its axes.
+    small = {t.name: t for t in all_tensors(hinted) if t.name and math.prod(t.dims) < 9}
+    small |= {
+        n: numpy_helper.from_array(v.data, n)
+        for n, v in case.values.items()
+        if v.constant and v.data is not None
+    }
+    for node in list(all_nodes(hinted)):
+        for _, graph in subgraphs(node):
+            graph.initializer.extend(small[n] for n in reads(node) if n in small)
     differing = {}
     for index, node in enumerate(all_nodes(onnx.shape_inference.infer_shapes(hinted))):
         if node.op_type == "If":
@@ -156,6 +179,8 @@ def _branch_ranks(case: Case) -> dict[int, tuple[int, int]]:
 
 def needs_facts(case: Case) -> Diagnosis | None:
     """The runtime takes the model once it is told the sizes, and the rate, that it will be fed."""
+    if case.outcome.failure and case.outcome.failure.kind == "crash":
+        return None  # facts might hide a crash, but their absence is not its cause
     specs = input_specs(case.model)
     shapes = {name: case.feeds[name].shape for name, spec in specs.items() if spec.dtype}
     free = [name for name, shape in shapes.items() if specs[name].shape != shape]
@@ -165,18 +190,18 @@ def needs_facts(case: Case) -> Diagnosis | None:
     sized = without_annotations(case.model)
     for value in (value for value in sized.graph.input if value.name in free):
         value.CopyFrom(declaration(value.name, case.feeds[value.name]))
-    if free and not case.but(model=sized).attempt(1).failure:
-        values = {}
-    elif (free or values) and any(node.op_type == "If" for node in case.tracer.nodes):
-        try:
-            folded = fix_inputs(case.model, shapes, values)
-        except Exception:  # folding is only an experiment, and it runs other people's code
-            return None
-        feeds = {name: array for name, array in case.feeds.items() if name not in values}
-        if case.but(model=folded, feeds=feeds).attempt(1).failure:
-            return None
+    after = case.but(model=sized) if free else case
+    if after.outcome.failure and values.keys() | free and _has_ifs(case):
+        with contextlib.suppress(Exception):  # only an experiment, and in other people's code
+            feeds = {name: array for name, array in case.feeds.items() if name not in values}
+            after = case.but(model=fix_inputs(case.model, shapes, values), feeds=feeds)
     else:
-        return None
+        values = {}
+    seen = "With them it runs."
+    if after.outcome.failure:
+        if not (after.named and case.named and after.named[-1].index > case.named[-1].index):
+            return None
+        seen = f"With them it gets as far as {mention(after.named[-1])}: {gist(after.message)}"
     found = ancestry(case.named[-1].inputs if case.named else [])
     upstream = [value for value in found if value.is_input and value.name in (*free, *values)]
     origin = next((name for name in free if f'"{name}"' in case.message), None)
@@ -189,6 +214,4 @@ def needs_facts(case: Case) -> Diagnosis | None:
     )
     fix = f"Give it the input facts: audionnx.fix_inputs(model, {facts})."
     trail = [Hop.of(v) for v in path_to(upstream[0], found)[::-1]] if upstream else []
-    return Diagnosis(
-        "needs_facts", cause, fix, origin, trail=trail, evidence=["With them it runs."]
-    )
+    return Diagnosis("needs_facts", cause, fix, origin, trail=trail, evidence=[seen])

@@ -20,7 +20,7 @@ from audionnx.graph.walk import all_nodes, subgraphs
 from audionnx.runtimes.protocol import Job
 from audionnx.runtimes.trace import SMALL, Step, Trace, Value, attribute, reads
 
-MAX_STEPS = 50_000
+MAX_STEPS = 30_000
 ROUNDING_OPERATORS = {"Conv", "ConvTranspose", "CumSum", "Gemm", "GRU", "LSTM", "MatMul", "STFT"}
 
 Held = tuple[Value, Any]  # a record, and the array that it describes

@@ -1,0 +1,138 @@
+"""docs/errors.md stays true: a real runtime must give each error that it lists."""
+
+import contextlib
+import re
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+
+import audionnx as ax
+from audionnx.diagnose.result import NOTEBOOKS
+from audionnx.graph.feeds import load_feeds
+from audionnx.runtimes.child import ChildSession
+from diagnose.checks import CASES, assert_indexed, index_rows, release
+from diagnose.zoo import FAULTS, build, noise
+from helpers import ROOT
+
+PLAIN = "(float[3] x) => (float[3] y) { y = Abs(x) }"
+
+
+def case(name, runtime="onnxruntime"):
+    return CASES / name / "model.onnx", load_feeds(CASES / name / "inputs.npz"), runtime
+
+
+def fault(name, runtime="onnxruntime"):
+    return FAULTS[name].model, FAULTS[name].feeds, runtime
+
+
+def small(text, runtime="onnxruntime", ir_version=9, dtype=np.float32):
+    model = build(text)
+    model.ir_version = ir_version
+    return model, {"x": noise(3).astype(dtype)}, runtime
+
+
+# Other tests diagnose these, and check the row as they do.
+DIAGNOSED_ELSEWHERE = {
+    "Protobuf parsing failed": case("lfs_pointer"),
+    "External data path does not exist": case("external_data"),
+    "is under development and support for this is limited": case("opset_too_new"),
+    "No Op registered for": case("unknown_op"),
+    "are missing from input feed": case("state_renamed"),
+    "Unexpected input data type": case("input_dtype"),
+    "Invalid rank for input": case("input_rank"),
+    "Got invalid dimensions for input": case("fixed_length"),
+    "Invalid input shape": case("short_conv"),
+    "The input tensor cannot be reshaped to the requested shape": case("traced_reshape"),
+    "The dimension with value zero exceeds the dimension size": case("nan_reshape_zero"),
+    "Attempting to broadcast an axis by a dimension other than 1": case("position_table"),
+    "Non concat axis dimensions must match": case("skip_off_by_one"),
+    "indices element out of data bounds": case("gather_range"),
+    "Tensor shape.Size() must be >= 0": case("negative_size"),
+    "Input channels C is not equal to kernel channels": fault("swapped axes"),
+    "Out of range value in index tensor": case("ort118_second_run_crash", "onnxruntime==1.18.0"),
+    "then_body.output_fact": case("if_rank", "tract"),
+    "Impossible to unify Val": case("stale_value_info", "tract"),
+    "pow.rs": case("tract_abort", "tract"),
+}
+DIAGNOSED_HERE = {
+    "Unsupported model IR version": small(PLAIN, ir_version=99),
+    "Could not find an implementation for": small(
+        "(double[3] x) => (double[3] y) { y = Atan(x) }", dtype=np.float64
+    ),
+    "bound to different types": small(
+        "(float[3] x) => (float[3] y) { s = Shape(x) y = Mul(x, s) }"
+    ),
+    "is not a graph input, initializer, or output of a previous node": small(
+        "(float[3] x) => (float[3] y) { y = Mul(x, gone) }"
+    ),
+    "Source node without a determined fact": small(
+        "(float[?] x) => (float[] y) { y = Abs(x) }", "tract"
+    ),
+    "Undetermined symbol in expression": small(
+        "(float[N] x) => (float[] y) <int64[1] z = {0}>"
+        " { n = Shape(x)  p = Concat<axis=0>(z, n)  y = Pad(x, p) }",
+        "tract",
+    ),
+    "Impossible to unify closed shapes of different rank": small(
+        "(float[3] x) => (float[] y) <float[3, 1] a> { a = Pow(x, x)  y = Abs(a) }", "tract"
+    ),
+    "Unimplemented(Sequence": small(
+        "(float[3] x) => (float[] y) { s = SequenceConstruct(x)  y = SequenceLength(s) }",
+        "tract",
+    ),
+    "Reshape volume mismatch": case("traced_reshape", "tract"),
+    "No conversion rule found for operations": small(PLAIN.replace("Abs", "Foo"), "openvino"),
+    "rank has to be known": (
+        build(
+            """(float[1, 1, N] x, bool go) => (float[] y) <int64[1] z = {0}> {
+            a = If(go) <then_branch = t () => (float[] b) { b = Abs(x) },
+                        else_branch = e () => (float[] c) { c = Unsqueeze(x, z) }>
+            y = Conv(a, w) }""",
+            w=(1, 1, 3),
+        ),
+        {"x": noise(1, 1, 9), "go": np.array(True)},
+        "openvino",
+    ),
+    "Eltwise shape infer input shapes dim index": case("position_table", "openvino"),
+}
+
+
+def own_words(model, feeds, runtime):
+    """The runtime's error, with none of audionnx's checks in the way."""
+    release(runtime)
+    with pytest.raises(Exception) as caught, contextlib.ExitStack() as stack:
+        if runtime == "onnxruntime":
+            source = model.SerializeToString() if hasattr(model, "graph") else str(model)
+            session = ort.InferenceSession(source)
+            session.run(None, feeds)
+        else:
+            child = stack.enter_context(ChildSession(ax.load_model(model), runtime))
+            child.timed(feeds, 2)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("text", DIAGNOSED_ELSEWHERE)
+def test_the_runtime_still_says_it(text):
+    assert text in own_words(*DIAGNOSED_ELSEWHERE[text])
+
+
+@pytest.mark.parametrize("text", DIAGNOSED_HERE)
+def test_the_runtime_still_says_it_and_diagnose_agrees_with_the_row(text):
+    found = ax.diagnose(*DIAGNOSED_HERE[text])
+    assert text in found.message
+    assert_indexed(found)
+
+
+def test_every_row_has_an_example_and_every_link_a_notebook():
+    rows = index_rows()
+    assert sorted(text for text, _, _ in rows) == sorted(DIAGNOSED_ELSEWHERE | DIAGNOSED_HERE)
+    for text, kinds, notebooks in rows:
+        assert kinds, text
+        assert set(kinds) <= set(NOTEBOOKS), text
+        assert all((ROOT / "notebooks" / name).is_file() for name in notebooks), text
+
+
+def test_the_manual_lists_every_kind():
+    manual = (ROOT / "docs" / "diagnose.md").read_text(encoding="utf-8")
+    assert set(NOTEBOOKS) <= set(re.findall(r"`(\w+)`", manual))
