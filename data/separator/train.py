@@ -8,7 +8,7 @@ from separator import BINS, FRAMES, HOP, N_FFT, STEMS
 
 import audionnx as ax
 
-STEPS, BATCH = 900, 2
+STEPS, BATCH = 2400, 2
 TRAINING_SECONDS = 20  # the rest of the clip is kept for testing
 
 
@@ -42,7 +42,7 @@ def main() -> None:
         np.concatenate([spectra(p["music"]) for p in pairs]),
     )
     weights = new_weights(rng)
-    rate = tf.keras.optimizers.schedules.CosineDecay(3e-3, STEPS)
+    rate = tf.keras.optimizers.schedules.CosineDecay(5e-3, STEPS)
     optimiser = tf.keras.optimizers.Adam(rate, global_clipnorm=1.0)
 
     @tf.function
@@ -61,7 +61,7 @@ def main() -> None:
     for count in range(STEPS):
         voice = patches(voices)
         loss = step(voice, voice + patches(backings))
-        if count % 100 == 0:
+        if count % 200 == 0:
             print(f"step {count}: loss {float(loss):.3f}", flush=True)
     halves = {name: value.numpy().astype(np.float16) for name, value in weights.items()}
     np.savez_compressed(separator.WEIGHTS_FILE, **halves)

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 from onnx_shape_inference import ShapeInferenceContext, registry
 
@@ -42,6 +43,9 @@ class Analysis(ShapeInferenceContext):
             registry.get("", node.op_type, self.opset)(self, node)
         with contextlib.suppress(Exception):
             self._sharpen(node)
+        if not subgraphs(node) and any(value.shape is None for value in node.outputs):
+            with contextlib.suppress(Exception):
+                self._ask_onnx(node)
         if node.op_type == "Loop" and (body := subgraphs(node)[0]):
             for value, carried in zip(node.outputs, body.inputs[2:], strict=False):
                 value.shape = carried.shape
@@ -112,6 +116,22 @@ class Analysis(ShapeInferenceContext):
             cut: Any = self.constant(given[3]) % len(result.shape)  # type: ignore[operator]
             pairs = enumerate(zip(given[0].shape, result.shape, strict=True))
             result.shape = ir.Shape(new if axis in cut else old for axis, (old, new) in pairs)
+
+    def _ask_onnx(self, node: ir.Node) -> None:
+        """ONNX's own inference is less sharp, but it knows every operator of every opset."""
+        given = {str(value.name): value for value in node.inputs if value}
+        types = {name: ir.serde.serialize_value(value).type for name, value in given.items()}
+        constants = {
+            name: onnx.numpy_helper.from_array(array)
+            for name, value in given.items()
+            if (array := self.constant(value)) is not None and array.size <= MAX_ELEMENTS
+        }
+        schema = onnx.defs.get_schema(node.op_type, self.opset)
+        proto = ir.serde.serialize_node(node)
+        found = onnx.shape_inference.infer_node_outputs(schema, proto, types, constants)
+        for value in (value for value in node.outputs if value.name in found):
+            value.type = ir.serde.deserialize_type_proto_for_type(found[str(value.name)])
+            value.shape = ir.serde.deserialize_type_proto_for_shape(found[str(value.name)])
 
     def _symbol(self, size: Size) -> int | ir.SymbolicDim:
         if isinstance(size, int):

@@ -7,9 +7,11 @@ import numpy as np
 import onnx
 
 from audionnx.errors import RuntimeFailure
+from audionnx.graph.edit import editable, quiet_libraries
 from audionnx.graph.randomness import is_random, noise_as_inputs
 from audionnx.graph.signature import Arrays, output_specs
 from audionnx.metrics import snr
+from audionnx.rewrite.analysis import Analysis
 from audionnx.rewrite.result import Check
 from audionnx.runtimes.child import ChildSession
 
@@ -50,6 +52,7 @@ class Checker:
             repeatable, sources = noise_as_inputs(candidate)
             if not noise.keys() >= set(sources.values()):
                 return Check("no reference", "It draws noise in a subgraph, so no two runs agree.")
+            _declare_noise(repeatable, sources, candidate)
             fixed = {name: noise[source] for name, source in sources.items()}
             with ChildSession(repeatable, self.target) as session:
                 outputs = session.run((self.feeds or {}) | fixed)
@@ -57,10 +60,10 @@ class Checker:
         scores = {name: _score(expected[name], outputs[name]) for name in expected}
         name = min(scores, key=scores.__getitem__)
         if scores[name] >= self.min_snr:
-            detail = f"In {self.target} it is within {self.min_snr:g} dB of {against}."
+            detail = f"In {self.target} its SNR is {self.min_snr:g} dB or more against {against}."
             return Check("matches", detail, scores[name])
         shapes = [list(getattr(x[name], "shape", ())) for x in (outputs, expected)]
-        how = f"is only {scores[name]:.0f} dB from"
+        how = f"has an SNR of only {scores[name]:.0f} dB against"
         if shapes[0] != shapes[1]:
             how = f"has shape {shapes[0]}, not the {shapes[1]} of"
         return Check("differs", f"In {self.target}, {name!r} {how} {against}.", scores[name])
@@ -87,6 +90,23 @@ class Checker:
                 continue
             return runtime, {n: outputs[n] for n in ends}, {n: outputs[n] for n in drawn}
         return None
+
+
+def _declare_noise(model: onnx.ModelProto, sources: dict[str, str], drawn: onnx.ModelProto) -> None:
+    """Give each noise input the shape that it had in `drawn`. tract needs every axis named."""
+    edited = editable(drawn)
+    analysis = Analysis(edited)
+    with quiet_libraries():
+        for node in edited.graph:
+            analysis.enter(node)
+            analysis.infer(node)
+    shapes = {value.name: value.shape for node in edited.graph for value in node.outputs}
+    for noise in model.graph.input:
+        if noise.name in sources and (shape := shapes[sources[noise.name]]) is not None:
+            sizes = [n if isinstance(n, int) else re.sub(r"\W|^_", "n", str(n)) for n in shape]
+            noise.type.CopyFrom(
+                onnx.helper.make_tensor_type_proto(noise.type.tensor_type.elem_type, sizes)
+            )
 
 
 def _score(expected: object, found: object) -> float:

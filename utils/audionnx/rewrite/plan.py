@@ -25,6 +25,7 @@ _QUIRKS = [rules.ranks, rules.defaults, rules.auto_pad]
 _LOOPS = [rules.sequences, rules.duration_expansion]
 # These change what a file computes, to what TensorFlow computes.
 _CONVERTER_FAULTS = [rules.ceil_division, rules.transposed_padding]
+_TRACT_GAPS = [rules.loop_to_scan, rules.col2im, rules.mixed_power, rules.random_like]
 _TRACT_SIZES = [
     *(rules.integer_data, rules.dynamic_pad, rules.dynamic_reshape, rules.dynamic_expand),
     *(rules.dynamic_slice, rules.shape_arithmetic, rules.shared_range),
@@ -33,8 +34,8 @@ _TRACT_SIZES = [
 PLANS: dict[str, tuple[list[Rule], list[Rule]]] = {
     "onnxruntime": ([*_EVERYWHERE, rules.float64], [*_QUIRKS, *_LOOPS]),
     "tract": (
-        [*_EVERYWHERE, *_QUIRKS, *_LOOPS, rules.loop_to_scan, rules.col2im, rules.mixed_power],
-        [*_TRACT_SIZES, rules.float64],
+        [*_EVERYWHERE, *_QUIRKS, *_LOOPS, *_TRACT_GAPS],
+        [*_TRACT_SIZES, rules.float64, rules.integer_outputs],
     ),
     # OpenVINO runs a Loop of fixed size rightly, and some Scans wrongly.
     "openvino": ([*_EVERYWHERE, *_QUIRKS, *_LOOPS, rules.col2im], []),
@@ -82,6 +83,10 @@ def _candidates(original: onnx.ModelProto, target: str, checked: bool) -> Iterat
     if target == "tract" and not first.applied:
         yield later
     yield _then(_then(_then(later, fold_ifs), _sweep(always)), _sweep(if_needed))
+    if target == "onnxruntime" and {"stft", "dft"} & {change.rule for change in first.applied}:
+        # Those two only make it faster. A logarithm can magnify the change in rounding too much.
+        needed = [rule for rule in always if rule not in (rules.stft, rules.dft)]
+        yield _then(Rewritten(untouched, [], []), _sweep(needed + if_needed))
 
 
 def _sweep(chosen: Sequence[Rule]) -> Step:

@@ -109,6 +109,8 @@ def evaluate(node: ir.Node, inputs: list[Any]) -> list[Any] | None:
     name, option = node.op_type, {key: a.value for key, a in node.attributes.items()}
     if name == "Shape" and (source := node.inputs[0]) and source.shape is not None:
         return [as_array(axes_of(source)[option.get("start") : option.get("end")])]
+    if name == "Size" and (source := node.inputs[0]) and source.shape is not None:
+        return [functools.reduce(functools.partial(formula, "Mul"), [1, *axes_of(source)])]
     if not inputs or any(v and sizes is None for v, sizes in zip(node.inputs, inputs, strict=True)):
         return None
     x, exact = inputs[0], node.outputs[0].dtype in (*INTEGERS, ir.DataType.BOOL)

@@ -14,8 +14,10 @@ from audionnx.rewrite.rules.dynamic_slice import dynamic_slice
 from audionnx.rewrite.rules.float64 import float64
 from audionnx.rewrite.rules.index_types import index_types
 from audionnx.rewrite.rules.integer_data import integer_data
+from audionnx.rewrite.rules.integer_outputs import integer_outputs
 from audionnx.rewrite.rules.loop_to_scan import loop_to_scan
 from audionnx.rewrite.rules.mixed_power import mixed_power
+from audionnx.rewrite.rules.random_like import random_like
 from audionnx.rewrite.rules.ranks import ranks
 from audionnx.rewrite.rules.repeated_axes import repeated_axes
 from audionnx.rewrite.rules.sequences import sequences
@@ -39,8 +41,10 @@ __all__ = [
     "float64",
     "index_types",
     "integer_data",
+    "integer_outputs",
     "loop_to_scan",
     "mixed_power",
+    "random_like",
     "ranks",
     "repeated_axes",
     "sequences",

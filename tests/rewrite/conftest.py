@@ -1,0 +1,30 @@
+import onnx
+import pytest
+
+from audionnx.runtimes.run import open_in_process
+
+
+@pytest.fixture(scope="session")
+def evaluate():
+    """The first output of a model, from a runtime in this process: a child for each is slow."""
+
+    def first_output(model, runtime="onnxruntime", **feeds):
+        used = {value.name: feeds[value.name] for value in model.graph.input}
+        return next(iter(open_in_process(model, runtime, {"threads": 1}).run(used).values()))
+
+    return first_output
+
+
+@pytest.fixture(scope="session")
+def applied():
+    """The model after one rule, which must match and must leave a valid model."""
+
+    def apply(rule, model):
+        before = model.SerializeToString()
+        result = rule(model)
+        assert model.SerializeToString() == before
+        assert [change.rule for change in result.applied] == [rule.name], result
+        onnx.shape_inference.infer_shapes(result.model, check_type=True, strict_mode=True)
+        return result.model
+
+    return apply
