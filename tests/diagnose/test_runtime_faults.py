@@ -98,6 +98,17 @@ def test_an_invalid_graph_is_not_blamed_on_made_up_feeds(text):
     assert "made-up" not in found.cause
 
 
+def test_a_refusal_is_not_blamed_on_feeds_that_the_runtime_never_saw():
+    model = build(
+        "(float[1, 1, N] x) => (float[] y) <int64[5] z = {0, 0, 0, 0, 0}>"
+        " { c = Conv(x, w)  n = Shape<start=2>(c)  p = Concat<axis=0>(z, n)  y = Pad(c, p) }",
+        w=(1, 1, 9),
+    )
+    found = ax.diagnose(model, {"x": noise(1, 1, 4)}, "tract")
+    assert (found.kind, found.failing_node) == ("needs_facts", "y")
+    assert "too short" in found.evidence[-1]
+
+
 def test_silero_needs_facts_in_tract_and_the_fix_is_spelled_out():
     found = ax.diagnose(onnx.load(fetched("silero_vad")), runtime="tract")
     assert (found.kind, found.origin) == ("needs_facts", "input")

@@ -1,6 +1,7 @@
 """Look inside a run: a breakpoint on any node, and replay of random numbers. See notebook 07."""
 
 import collections
+import contextlib
 import difflib
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -26,7 +27,10 @@ class Tracer:
     """Records runs of one model, node by node, in a child process. Use it in a `with` block."""
 
     def __init__(self, model: onnx.ModelProto, timeout: float = TIMEOUT_SECONDS) -> None:
-        self.model = onnx.inliner.inline_local_functions(model) if model.functions else model
+        self.model = model
+        if model.functions:
+            with contextlib.suppress(Exception):  # a broken function is for the runtime to report
+                self.model = onnx.inliner.inline_local_functions(model)
         self.nodes = list(all_nodes(self.model))
         self.names = list(map(node_name, self.nodes))
         if model.functions:  # the inliner numbers its copies

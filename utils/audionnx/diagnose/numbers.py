@@ -60,7 +60,8 @@ def spoiled_result(case: Case) -> Diagnosis | None:
         path = [] if value.finite else _not_finite_path(value)
         if path and (value.nans or not path[-1].constant):  # a constant -Inf is a mask
             share = f"{value.nans + value.infs:,} of the {math.prod(value.shape):,} numbers"
-            return _first_bad_number(case, [value], f"that reaches {share} in output {name!r}")
+            share = "all" if value.nans + value.infs == math.prod(value.shape) else share
+            return _first_bad_number(case, [value], f"that reaches {share} of output {name!r}")
     # What only a Where reads may be masked on purpose.
     found = ancestry(results, lambda v: not v.step or v.step.op not in ("Where", "Shape"))
     for value in filter(_hides_a_number, found):

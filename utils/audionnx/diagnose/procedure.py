@@ -157,17 +157,18 @@ def _load_failure(case: Case) -> Diagnosis:
         or static_shapes.stale_shapes(case)
         or static_shapes.if_ranks(case)
     )
+    notes = []
     if not found and (step := case.failing_step):
-        # What the feeds break matters here only if it is before or after where the runtime stopped.
-        upstream = {step.index} | {v.step.index for v in ancestry(step.inputs) if v.step}
-        if not case.named or any(s.index in upstream or not s.inputs for s in case.named):
-            found = _node_failure(case)
-    return (
-        found
-        or runtime_faults.optimiser(case)
-        or static_shapes.needs_facts(case)
-        or runtime_faults.refusal(case)
-    )
+        # The runtime never saw the feeds, so what they break may be a second, separate fault.
+        other, named = _node_failure(case), {stopped.index for stopped in case.named}
+        upstream = {value.step.index for value in ancestry(step.inputs) if value.step}
+        is_structural = other.kind in ("baked_size", "branches", "too_long", "invalid_graph")
+        if not named or step.index in named or (is_structural and named & upstream):
+            return other
+        notes = [f"These feeds would fail too. {other.cause} {other.fix}"]
+        case = case.but(feeds=case.working_feeds or case.feeds)
+    found = found or runtime_faults.optimiser(case) or static_shapes.needs_facts(case)
+    return (found or runtime_faults.refusal(case)).but(*notes)
 
 
 def _run_failure(case: Case) -> Diagnosis:

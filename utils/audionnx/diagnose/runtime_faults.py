@@ -13,7 +13,7 @@ from audionnx.report import shape_text
 from audionnx.runtimes.child import ChildSession
 from audionnx.runtimes.trace import Step
 
-_SETTINGS = {"enable_mem_pattern": False, "enable_mem_reuse": False, "enable_cpu_mem_arena": False}
+_MEMORY = {"enable_mem_pattern": False, "enable_mem_reuse": False}
 # ONNX Runtime logs the names of its optimisers, but not of the rules inside the rule-based one.
 _RULES = (
     "CastChainElimination CastElimination ClipQuantRewrite ConvAddFusion ConvBNFusion "
@@ -70,13 +70,17 @@ def optimiser(case: Case) -> Diagnosis | None:
 
 def second_run(case: Case) -> Diagnosis:
     """The first run works, and a later one on the same feeds fails or differs."""
-    settings: dict[str, object] = {} if case.runtime == "tract" else {"threads": 1}
-    if case.runtime.startswith("onnxruntime"):
-        settings = {**_SETTINGS, **UNOPTIMISED, **settings}
-    cures = [key for key, value in settings.items() if _is_cured(case, **{key: value})]
+    is_ort = case.runtime.startswith("onnxruntime")
+    last_resorts = {"enable_cpu_mem_arena": False, **UNOPTIMISED} if is_ort else {}
+    settings: dict[str, object] = {}
+    cures: list[str] = []
+    for group in (_MEMORY if is_ort else {}, {**last_resorts, "threads": 1}):
+        if not cures and case.runtime != "tract":
+            settings |= group
+            cures = [key for key, value in group.items() if _is_cured(case, **{key: value})]
     act = "fails" if case.outcome.failure else "gives another result"
     cause = f"The first run works and a later one on the same feeds {act}"
-    if set(cures) & set(_SETTINGS):
+    if set(cures) & set(_MEMORY):
         cause += f", because of the way {case.runtime} reuses memory between runs."
     else:
         cause += f", so {case.runtime} keeps something from one run to the next."

@@ -18,6 +18,7 @@ from audionnx.diagnose.result import (
     at,
     gist,
     mention,
+    name_of,
     traced,
 )
 from audionnx.graph.facts import fix_inputs
@@ -53,61 +54,46 @@ def contradictions(case: Case) -> Iterator[tuple[Value, TensorSpec, bool]]:
 
 def stale_shapes(case: Case) -> Diagnosis | None:
     cleared = without_annotations(case.model)
-    if cleared == case.model or not (case.trace.complete or case.outcome.failure):
+    if cleared == case.model:
         return None
-    records = list(contradictions(case))
-    stale = [(value, spec) for value, spec, wrong in records if wrong]
-    for output in (
-        output
-        for output in cleared.graph.output
-        if output.name in dict.fromkeys(v.name for v, _ in stale)
-    ):
-        output.type.tensor_type.elem_type = (
-            helper.np_dtype_to_tensor_dtype(case.trace.outputs[output.name].dtype)
-            if output.name in case.trace.outputs
-            else 0
-        )
-    after = case.but(model=cleared).attempt().failure
-    if after and (not stale or gist(after.message) == gist(case.message)):
-        return None
+    for output in cleared.graph.output:
+        if isinstance(array := case.trace.outputs.get(output.name), np.ndarray):
+            output.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(array.dtype)
+    stale = [(value, spec) for value, spec, wrong in contradictions(case) if wrong]
+    seen = "Without the records it runs."
+    if after := case.but(model=cleared).attempt().failure:
+        if not stale or gist(after.message) == gist(case.message):
+            return None
+        seen = f"Without the records it gets further: {gist(after.message)}"
     fix = "Clear graph.value_info and the outputs' shapes, as audionnx.fix_inputs does."
-    seen = (
-        f"Without them it gets further: {gist(after.message)}" if after else "Without them it runs."
-    )
+    named = case.named[-1].name if case.named else None
     if not stale:
-        cause = (
-            f"The shapes recorded in the file disagree with those that {case.runtime} works out."
-        )
-        origin = case.named[-1].name if case.named else None
-        return Diagnosis("stale_shapes", cause, fix, origin, evidence=[seen])
+        cause = f"What the file records about its tensors is not what {case.runtime} works out."
+        return Diagnosis("stale_shapes", cause, fix, named, evidence=[seen])
     value, spec = stale[0]
-    path = [value]
-    if len(spec.shape or ()) == len(value.shape):
-        sizes = enumerate(zip(spec.shape or (), value.shape, strict=True))
-        for axis in [i for i, (old, new) in sizes if isinstance(old, int) and old != new][:1]:
-            chain = lineage(Size(value, axis))
-            # If no record on the way is right, the input was resized after they were all made.
-            exact = {v: s.shape for v, s, wrong in records if not wrong and s.shape}
-            right = [
-                s
-                for s in chain
-                if s.is_axis and s.value in exact and exact[s.value][s.index] == s.number
-            ]
-            if chain[-1].value.is_input and not right:
-                path = values_of(chain)
+    path = _resized_input(case, value, spec)
     cause = (
         f"The file records {spec} for {value.name!r}, but it is really {value.dtype} "
-        f"{shape_text(value.shape)}"
+        f"{shape_text(value.shape)}: the record is stale"
     )
-    cause += (
-        f": the record is stale, made for another size of {mention(path[-1])}."
-        if len(path) > 1
-        else ": the record is stale."
-    )
-    failing = case.named[-1] if case.named else value.step
+    cause += f", made for another size of {mention(path[-1])}." if path else "."
+    failing = named or name_of(value)
     return traced(
-        "stale_shapes", cause, fix, path, evidence=[seen], failing_node=failing and failing.name
+        "stale_shapes", cause, fix, path or [value], evidence=[seen], failing_node=failing
     )
+
+
+def _resized_input(case: Case, value: Value, spec: TensorSpec) -> list[Value]:
+    """The way back to an input, if no record on it is right: the input changed after them all."""
+    right = {v: s.shape for v, s, wrong in contradictions(case) if not wrong and s.shape}
+    if spec.shape and len(spec.shape) == len(value.shape):
+        for axis, old in enumerate(spec.shape):
+            chain = lineage(Size(value, axis))
+            sound = (s for s in chain if s.is_axis and s.value in right)
+            is_stale = isinstance(old, int) and old != value.shape[axis]
+            if is_stale and not any(right[s.value][s.index] == s.number for s in sound):
+                return values_of(chain) if chain[-1].value.is_input else []
+    return []
 
 
 def if_ranks(case: Case) -> Diagnosis | None:
@@ -182,7 +168,9 @@ def needs_facts(case: Case) -> Diagnosis | None:
     if case.outcome.failure and case.outcome.failure.kind == "crash":
         return None  # facts might hide a crash, but their absence is not its cause
     specs = input_specs(case.model)
-    shapes = {name: case.feeds[name].shape for name, spec in specs.items() if spec.dtype}
+    shapes = {
+        name: case.feeds[name].shape for name, spec in specs.items() if spec.dtype is not None
+    }
     free = [name for name, shape in shapes.items() if specs[name].shape != shape]
     values = {
         n: case.feeds[n] for n in shapes if not shapes[n] and case.feeds[n].dtype.kind in "ib"
@@ -191,7 +179,8 @@ def needs_facts(case: Case) -> Diagnosis | None:
     for value in (value for value in sized.graph.input if value.name in free):
         value.CopyFrom(declaration(value.name, case.feeds[value.name]))
     after = case.but(model=sized) if free else case
-    if after.outcome.failure and values.keys() | free and _has_ifs(case):
+    is_worth_folding = _has_ifs(case) or len(case.tracer.nodes) < 1000  # folding is slow
+    if after.outcome.failure and (free or values) and is_worth_folding:
         with contextlib.suppress(Exception):  # only an experiment, and in other people's code
             feeds = {name: array for name, array in case.feeds.items() if name not in values}
             after = case.but(model=fix_inputs(case.model, shapes, values), feeds=feeds)
