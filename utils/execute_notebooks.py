@@ -10,10 +10,12 @@ from pathlib import Path
 
 import nbformat
 from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError
 
 from audionnx.files import atomic_write
 
 NOTEBOOKS = Path(__file__).resolve().parents[1] / "notebooks"
+WIDGET = "application/vnd.jupyter.widget-view+json"
 METADATA = {
     "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
     "language_info": {"name": "python", "pygments_lexer": "ipython3"},
@@ -28,9 +30,9 @@ def clean(notebook: nbformat.NotebookNode) -> None:
         if "solution" in tags:
             cell.metadata.tags = sorted({*tags, "hide-cell"})  # folded on the site
             cell.metadata.jupyter = {"source_hidden": True, "outputs_hidden": True}
-        for output in cell.get("outputs", []):
-            # Without its kernel, a saved widget shows only an error.
-            output.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)
+        if "nbval-ignore-output" in tags:
+            # Without its kernel, a saved widget shows only an error or its repr.
+            cell.outputs = [out for out in cell.outputs if WIDGET not in out.get("data", {})]
 
 
 def execute(path: Path) -> None:
@@ -52,7 +54,13 @@ def main(starts: list[str]) -> None:
             sys.exit(f"No notebook's name starts with {start!r}.")
         for path in paths:
             began = time.perf_counter()
-            execute(path)
+            try:
+                execute(path)
+            except CellExecutionError as error:
+                if error.ename != "DownloadError":
+                    raise
+                print(f"{path.name} is skipped: {error.evalue}")
+                continue
             print(f"{path.name}: {time.perf_counter() - began:.0f} s", flush=True)
 
 

@@ -14,6 +14,7 @@ import argparse
 import hashlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -134,6 +135,7 @@ def main() -> None:
         install_extra("tensorflow")
 
     if options.command == "lab":
+        signal.signal(signal.SIGINT, lambda *_: None)  # JupyterLab asks before it stops
         call("audionnx", "lab", *rest)
     elif options.command == "notebooks":
         call("python", "utils/execute_notebooks.py", *rest)

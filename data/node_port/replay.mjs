@@ -23,7 +23,8 @@ const plain = (value) => (Number.isFinite(Number(value)) ? Number(value) : Strin
 const encode = ({ type, dims, data }) => ({ dtype: type, shape: dims, data: Array.from(data, plain) });
 
 ort.env.wasm.numThreads = 1;
-const session = await ort.InferenceSession.create(model, { executionProviders: ["wasm"] });
+const options = { executionProviders: ["wasm"], logSeverityLevel: 3 };
+const session = await ort.InferenceSession.create(model, options);
 
 const cases = [];
 for (const { name, chunks } of vectors.cases) {

@@ -64,6 +64,8 @@ def test_a_batch_axis_stays_symbolic(runtime, speech):
     before = stock.SerializeToString()
     fixed = ax.fix_inputs(stock, {"input": ["n", 576], "state": [2, "n", 128]}, {"sr": 16000})
     assert stock.SerializeToString() == before
+    used = {name for node in fixed.graph.node for name in node.input}
+    assert all(tensor.name in used for tensor in fixed.graph.initializer)
     feeds = {"input": speech[20000:21728].reshape(3, 576), "state": np.zeros((2, 3, 128), "f")}
     wanted = ax.run(stock, feeds | {"sr": 16000})["output"]
     np.testing.assert_allclose(ax.run(fixed, feeds, runtime)["output"], wanted, atol=1e-5)

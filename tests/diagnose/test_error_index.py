@@ -120,7 +120,10 @@ def test_the_runtime_still_says_it(text):
 @pytest.mark.parametrize("text", DIAGNOSED_HERE)
 def test_the_runtime_still_says_it_and_diagnose_agrees_with_the_row(text):
     found = ax.diagnose(*DIAGNOSED_HERE[text])
-    assert text in found.message
+    if found.runtime == "openvino" and found.stage == "result":  # on one core it raises nothing
+        assert found.kind == "too_long"
+    else:
+        assert text in found.message
     assert_indexed(found)
 
 

@@ -92,6 +92,22 @@ def count_within(x, d):
     return torch.cat(pieces)
 
 
+def counted_while(x, d):
+    i, pieces = 0, []
+    while i < x.size(0):
+        pieces.append(x[i].repeat(int(d[i]), 1))
+        i += 1
+    return torch.cat(pieces)
+
+
+def every_other_step(x, d):
+    i, pieces = 0, []
+    while i < x.size(0):
+        pieces.append(x[i].repeat(int(d[i]), 1))
+        i += 2
+    return torch.cat(pieces)
+
+
 def recurrence(x, d):
     state, pieces = torch.zeros(4), []
     for i in range(x.size(0)):
@@ -166,7 +182,8 @@ def assert_matches(function, session, durations):
 
 def for_target(model, target):
     always, if_needed = PLANS[target]
-    return apply_rules(apply_rules(model, always).model, if_needed).model
+    model = apply_rules(model, always).model
+    return apply_rules(model, if_needed).model if target == "tract" else model
 
 
 @pytest.mark.parametrize(
@@ -175,7 +192,7 @@ def for_target(model, target):
         *[(interleave_rows, 13), (interleave_last_axis, 17), (interleave_then_count, 15)],
         *[(append_repeat, 11), (append_repeat, 18), (append_expand_clamped, 17)],
         *[(append_slices, 14), (skip_zeros, 17), (grow_a_tensor, 17), (nested, 17)],
-        *[(restart_positions, 17), (count_within, 17)],
+        *[(restart_positions, 17), (count_within, 17), (counted_while, 17)],
     ],
 )
 def test_duration_expansion_is_exact_in_every_runtime(function, opset):
@@ -232,6 +249,31 @@ def test_near_misses_are_left_alone_with_a_reason(function, reason):
     assert not result.applied
     (blocker,) = [blocker for blocker in result.remaining if blocker.operator == "Loop"]
     assert reason in blocker.reason and "may change from step to step" in blocker.reason
+
+
+def test_while_loop_that_does_not_count_its_steps_is_declined():
+    result = rules.duration_expansion(export(every_other_step))
+    assert not result.applied and "while loop" in result.remaining[0].reason
+
+
+def test_tensorflow_style_loop_becomes_a_scan(evaluate, applied):
+    model = parse("""g (float[N] x) => (float[] y)
+        <int32 zero = {0}, int32 one = {1}, float nothing = {0}> {
+        size = Size(x)
+        n = Cast <to = 6> (size)
+        starts = Less(zero, n)
+        count, bound, last, y = Loop(size, starts, zero, n, nothing) <body = step
+            (int64 i, bool go, int32 time, int32 end, float before)
+            => (bool go_on, int32 next, int32 end, float after, float row) {
+            sample = Gather(x, time)
+            after = Add(before, sample)
+            row = Identity(after)
+            next = Add(time, one)
+            in_time = Less(next, end)
+            in_limit = Less(i, size)
+            go_on = And(in_time, in_limit) }> }""")
+    x = np.float32([1, 2, 4, 8])
+    assert evaluate(applied(rules.loop_to_scan, model), x=x).tolist() == [1, 3, 7, 15]
 
 
 def test_ragged_loop_blocks_openvino_although_it_loads():

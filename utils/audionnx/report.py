@@ -76,6 +76,10 @@ Block = str | Field | Verbatim | Table
 class Report:
     """Base of the result dataclasses: `blocks` says what to show, and this class shows it."""
 
+    def __init_subclass__(cls) -> None:
+        # IPython prefers a dataclass's own __repr__ to an inherited _repr_pretty_.
+        cls._repr_pretty_ = Report._repr_pretty_  # type: ignore[method-assign]
+
     def blocks(self) -> Iterable[Block]:
         raise NotImplementedError
 

@@ -20,11 +20,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         module = importlib.import_module(f"{__name__}.{found.name}")
         summary = (module.__doc__ or "").splitlines()[0]
         command = commands.add_parser(found.name, help=summary, description=module.__doc__)
-        command.set_defaults(execute=module.execute)
+        command.set_defaults(module=module)
         module.add_arguments(command)
-    options = parser.parse_args(arguments)
+    options, unknown = parser.parse_known_args(arguments)
+    if unknown and not getattr(options.module, "PASSES_OPTIONS_ON", False):
+        parser.error(f"unrecognised arguments: {' '.join(unknown)}")
+    options.passed_on = unknown
     try:
-        return int(options.execute(options))
+        return int(options.module.execute(options))
     except (AudionnxError, OSError) as error:
         print("audionnx:", *map(printable, str(error).splitlines()), file=sys.stderr)
         return 2

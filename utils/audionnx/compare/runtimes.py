@@ -12,7 +12,8 @@ from audionnx.compare.difference import Difference, difference
 from audionnx.compare.noise import with_fixed_noise
 from audionnx.errors import DownloadError, InputError, RuntimeFailure
 from audionnx.graph.load import ModelLike, as_model
-from audionnx.graph.signature import Arrays, Feeds, check_feeds, model_feeds, output_specs
+from audionnx.graph.randomness import is_random
+from audionnx.graph.signature import Arrays, Feeds, check_feeds, input_specs, model_feeds, output_specs
 from audionnx.progress import progress
 from audionnx.report import Block, Field, Report, Table
 from audionnx.runtimes.child import TIMEOUT_SECONDS, ChildSession, Options
@@ -145,19 +146,24 @@ def compare(
         raise InputError("The stream has no chunks. Pass a dict of feeds, or a list of them.")
     wanted = None if reference is None else _by_chunk(reference, model, is_stream, len(chunks))
     first_state = wiring.first_state(chunks[0])
-    model, noise = with_fixed_noise(model, chunks[0] | first_state)
+    noise: Arrays = {}
+    # One draw of noise fits only chunks of one shape.
+    if len({tuple(np.shape(chunk[name]) for name in wiring.fed) for chunk in chunks}) == 1:
+        model, noise = with_fixed_noise(model, chunks[0] | first_state)
     notes = ["The model is random, so every runtime was given the same noise."] * bool(noise)
+    if is_random(model):
+        notes.append("The model's noise could not be held fixed, so its results may rightly differ.")
 
     rows = [Row(str(setup)) for setup in setups]
     with contextlib.ExitStack() as stack:
         entrants = []
         for setup, row in zip(setups, rows, strict=True):
             own = model if setup.model is None else as_model(setup.model)
-            entrants.append(_Entrant(row, first_state, wiring.state))
+            entrants.append(_Entrant(row, first_state | noise, wiring.state))
             entrants[-1].open(stack, own, setup, timeout)
-        _take_turns(entrants, [chunk | noise for chunk in chunks])
+        _take_turns(entrants, chunks)
         if not is_stream:
-            _time(entrants, chunks[0] | noise, repeats)
+            _time(entrants, chunks[0], repeats)
 
     working = [row for row in rows if row.runs]
     against = "the reference" if wanted else working[0].runtime if working else "nothing"
@@ -208,6 +214,8 @@ class _Entrant:
             self.row.error = getattr(failure, "message", str(failure))
             return
         self._child = stack.enter_context(child)
+        # Another version of the model may have fewer inputs: a bound rate, or its own noise.
+        self._inputs = input_specs(model, optional=True).keys()
         self.row.loads = self.row.runs = True
         self.row.version, self.row.provider = child.version, child.device
         self.row.load_seconds = child.load_seconds
@@ -215,7 +223,8 @@ class _Entrant:
     def timed(self, feeds: Arrays, repeats: int) -> tuple[Arrays, list[float]]:
         if self.row.runs:
             try:
-                return self._child.timed(feeds | self._state, repeats)
+                given = feeds | self._state
+                return self._child.timed({n: given[n] for n in given if n in self._inputs}, repeats)
             except RuntimeFailure as failure:
                 self.row.runs, self.row.error = False, failure.message
         return {}, []
@@ -226,7 +235,7 @@ class _Entrant:
             # The first run allocates, so it counts only until there is a second.
             self.row.seconds[: len(self.row.results) == 1] = []
             self.row.seconds += seconds
-            self._state = {name: outputs[made] for name, made in self._wiring.items()}
+            self._state |= {name: outputs[made] for name, made in self._wiring.items()}
             self.row.results.append(outputs)
 
 

@@ -81,6 +81,11 @@ def fold(model: ir.Model, *, everything: bool = False) -> None:
                 )
             else:
                 onnxscript.optimizer.optimize_ir(model, should_fold=_is_small_fill)
+    # Branches that are gone still count as users of their weights, so onnxscript keeps those.
+    used = {value for node in model.graph.all_nodes() for value in node.inputs}
+    for name, value in list(model.graph.initializers.items()):
+        if not (value in used or value.is_graph_input() or value.is_graph_output()):
+            del model.graph.initializers[name]
 
 
 def without_inner_shapes(model: ir.Model, declared: Mapping[str, TensorSpec]) -> onnx.ModelProto:

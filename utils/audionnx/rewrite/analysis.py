@@ -62,9 +62,11 @@ class Analysis(ShapeInferenceContext):
                 carried = list(
                     zip(node.inputs[2:], body.inputs[2:], body.outputs[1:], strict=False)
                 )
-            for first, state, _ in carried:
+            for first, state, after in carried:
                 is_tensor = first and not isinstance(state.type, ir.SequenceType)
                 state.shape = first.shape if first and is_tensor else None
+                if first and after is state:  # tf2onnx carries the bound of its loop as a state
+                    self._sizes[state] = self.sizes(first)
             settled = False
             while not settled:
                 for inner in body:

@@ -1,5 +1,6 @@
 """Run a rewritten model in its target, and hold it against the original."""
 
+import contextlib
 import functools
 import re
 
@@ -17,6 +18,7 @@ from audionnx.runtimes.child import ChildSession
 
 # ONNX Runtime's own STFT is good to about 90 dB, and a logarithm after it can cost 30 more.
 MIN_SNR = 60.0
+_PLAIN = {"graph_optimization_level": "ORT_DISABLE_ALL"}
 
 
 class Checker:
@@ -66,7 +68,23 @@ class Checker:
         how = f"has an SNR of only {scores[name]:.0f} dB against"
         if shapes[0] != shapes[1]:
             how = f"has shape {shapes[0]}, not the {shapes[1]} of"
-        return Check("differs", f"In {self.target}, {name!r} {how} {against}.", scores[name])
+        detail = f"In {self.target}, {name!r} {how} {against}."
+        return Check("differs", detail + self._excuse, scores[name])
+
+    @functools.cached_property
+    def _excuse(self) -> str:
+        """Some models magnify rounding so much that they differ even from themselves."""
+        if self._reference and not is_random(self.original):
+            with (
+                contextlib.suppress(RuntimeFailure),
+                ChildSession(self.original, options=_PLAIN) as session,
+            ):
+                again = session.run(self.feeds or {})
+                if any(
+                    _score(y, again[name]) < self.min_snr for name, y in self._reference[1].items()
+                ):
+                    return " But the original differs from itself too, once optimisations are off."
+        return ""
 
     @functools.cached_property
     def _reference(self) -> tuple[str, Arrays, Arrays] | None:
@@ -80,9 +98,8 @@ class Checker:
         for name in drawn.keys() - ends.keys():
             kind = next(v.type for v in repeatable.graph.input if v.name == drawn[name])
             exposed.graph.output.add(name=name, type=kind)
-        plain = {"graph_optimization_level": "ORT_DISABLE_ALL"}
         # OpenVINO is no witness: it runs several of the constructs rewritten here wrongly.
-        for runtime, options in (("onnxruntime", None), ("onnxruntime", plain), ("tract", None)):
+        for runtime, options in (("onnxruntime", None), ("onnxruntime", _PLAIN), ("tract", None)):
             try:
                 with ChildSession(exposed, runtime, options) as session:
                     outputs = session.run(self.feeds or {})

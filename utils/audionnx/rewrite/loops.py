@@ -1,12 +1,14 @@
 """Read a Loop as a counted `for`, and lift out of its body what no step changes."""
 
+import functools
 from collections.abc import Iterator
+from dataclasses import replace
 
 import onnx_ir as ir
 
 from audionnx.rewrite.analysis import subgraphs
 from audionnx.rewrite.builder import Builder, Declined, attribute, inputs, made_by
-from audionnx.rewrite.sizes import Size, formula
+from audionnx.rewrite.sizes import Element, Formula, Size, formula, leaves
 
 
 class CountedLoop:
@@ -14,12 +16,7 @@ class CountedLoop:
 
     def __init__(self, op: Builder, node: ir.Node) -> None:
         self.op, self.body = op, subgraphs(node)[0]
-        limit, condition = inputs(node, 2)
-        self.step, still_going = self.body.inputs[:2]
-        conditions = {_source(value) for value in (condition, self.body.outputs[0]) if value}
-        if limit is None or not all(op.analysis.constant(c) for c in conditions - {still_going}):
-            raise Declined("it is a while loop, whose number of steps depends on what it computes")
-        self.steps: Size = op.sizes(limit, "number of steps")[0]
+        self.step = self.body.inputs[0]
         self.carried: list[tuple[ir.Value, ir.Value, ir.Value, ir.Value]] = list(
             zip(node.inputs[2:], self.body.inputs[2:], self.body.outputs[1:], node.outputs)  # type: ignore[arg-type]  # noqa: B905
         )
@@ -32,6 +29,47 @@ class CountedLoop:
             if is_random or subgraphs(inner) or not self.varying.isdisjoint(inner.inputs):
                 self.varying.update(inner.outputs)
         self._lifted: dict[ir.Value, ir.Value] = {}
+        # A state that counts 0, 1, 2... is the step number under another name.
+        self.counters = [
+            before
+            for first, before, after, result in self.carried
+            if self._size(first) == 0
+            and self._size(after) in _after(before)
+            and not result.uses()
+            and not result.is_graph_output()
+        ]
+        self.carried = [state for state in self.carried if state[1] not in self.counters]
+        self.steps = self._count_steps(*inputs(node, 2))
+
+    def _count_steps(self, limit: ir.Value | None, condition: ir.Value | None) -> Size:
+        """The least of the Loop's limit, and of each bound in `while i < bound and ...`."""
+        limits = self.op.sizes(limit, "number of steps") if limit else []
+        is_passed_on = _source(self.body.outputs[0]) is self.body.inputs[1]
+        tests = _conjuncts(1 if is_passed_on else self._size(self.body.outputs[0]))
+        tests -= {formula("Less", Element(self.step, 0), size) for size in limits}  # always true
+        nexts = [size for counter in self.counters for size in _after(counter)]
+        bounds = [
+            test.operands[1]
+            for test in tests
+            if isinstance(test, Formula) and test.operator == "Less" and test.operands[0] in nexts
+        ]
+        at_first = {test for bound in bounds for test in _conjuncts(formula("Less", 0, bound))}
+        starts = _conjuncts(1 if condition is None else self._size(condition))
+        varies = any(leaf.value in self.varying for bound in bounds for leaf in leaves(bound))
+        if len(bounds) < len(tests) or starts != at_first or varies or not bounds + limits:
+            raise Declined("it is a while loop, whose number of steps depends on what it computes")
+        bounds = sorted(map(self.lift_size, bounds + limits), key=str)
+        return functools.reduce(functools.partial(formula, "Min"), bounds)
+
+    def lift_size(self, size: Size) -> Size:
+        """The same size computed before the Loop."""
+        if isinstance(size, Formula):
+            return Formula(size.operator, tuple(map(self.lift_size, size.operands)))
+        return size if isinstance(size, int) else replace(size, value=self.lift(size.value))
+
+    def _size(self, value: ir.Value) -> Size | None:
+        sizes = self.op.analysis.sizes(value)
+        return sizes.item() if sizes is not None and sizes.size == 1 else None
 
     def lift(self, value: ir.Value) -> ir.Value:
         """The same value computed before the Loop. It must not vary from step to step."""
@@ -76,6 +114,16 @@ def join_rows(op: Builder, stack: ir.Value, join: ir.Node) -> ir.Value:
     shape = op.shape(moved)
     shape[axis : axis + 2] = [formula("Mul", *shape[axis : axis + 2])]
     return op.Reshape(moved, op.vector(shape))
+
+
+def _after(counter: ir.Value) -> list[Size]:
+    return [formula("Add", Element(counter, 0), 1), formula("Add", 1, Element(counter, 0))]
+
+
+def _conjuncts(size: Size | None) -> set[Size | None]:
+    if isinstance(size, Formula) and size.operator == "And":
+        return {part for operand in size.operands for part in _conjuncts(operand)}
+    return set() if size == 1 else {size}
 
 
 def _source(value: ir.Value) -> ir.Value:

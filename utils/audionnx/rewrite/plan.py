@@ -38,7 +38,7 @@ PLANS: dict[str, tuple[list[Rule], list[Rule]]] = {
         [*_TRACT_SIZES, rules.float64, rules.integer_outputs],
     ),
     # OpenVINO runs a Loop of fixed size rightly, and some Scans wrongly.
-    "openvino": ([*_EVERYWHERE, *_QUIRKS, *_LOOPS, rules.col2im], []),
+    "openvino": ([*_EVERYWHERE, *_QUIRKS, *_LOOPS, rules.col2im], [rules.loop_to_scan]),
 }
 
 
@@ -57,10 +57,8 @@ def rewrite(
     check = Checker(original, target, arrays, min_snr)
     tried: list[Rewritten] = []
     for candidate in _candidates(original, target, checked=feeds is not None):
-        if all(candidate.model != earlier.model for earlier in tried):
-            tried.append(dataclasses.replace(candidate, check=check(candidate.model)))
-        else:  # nothing new to run, but there may be new reasons
-            tried.append(dataclasses.replace(candidate, check=tried[-1].check))
+        known = next((earlier.check for earlier in tried if earlier.model == candidate.model), None)
+        tried.append(dataclasses.replace(candidate, check=known or check(candidate.model)))
         if tried[-1].check.verdict in ("matches", "no reference", "loads"):
             break
     return _report(tried[-1], original, target)
@@ -79,14 +77,14 @@ def _candidates(original: onnx.ModelProto, target: str, checked: bool) -> Iterat
         if not checked:  # tract may load what it then cannot run, and no run will show it
             yield _then(first, _sweep(if_needed))
     yield first
+    if target == "onnxruntime" and first.applied:
+        # Those two only make it faster, and a model can magnify the change in rounding.
+        needed = [rule for rule in always if rule not in (rules.stft, rules.dft)]
+        yield _then(Rewritten(untouched, [], []), _sweep(needed))
     later = _then(first, clear_shapes)
     if target == "tract" and not first.applied:
         yield later
     yield _then(_then(_then(later, fold_ifs), _sweep(always)), _sweep(if_needed))
-    if target == "onnxruntime" and {"stft", "dft"} & {change.rule for change in first.applied}:
-        # Those two only make it faster. A logarithm can magnify the change in rounding too much.
-        needed = [rule for rule in always if rule not in (rules.stft, rules.dft)]
-        yield _then(Rewritten(untouched, [], []), _sweep(needed + if_needed))
 
 
 def _sweep(chosen: Sequence[Rule]) -> Step:
@@ -119,6 +117,9 @@ def _report(result: Rewritten, original: onnx.ModelProto, target: str) -> Rewrit
         # It loads a Loop with ragged results, or a one-sided DFT, and then gives the wrong shape.
         ragged = {b.node for b in _then(result, rules.loop_to_scan).remaining}
         remaining = [b for b in remaining if b.operator in ("Loop", "DFT") and b.node in ragged]
+        for change in (change for change in result.applied if change.rule == "loop_to_scan"):
+            doubt = "it became a Scan, and OpenVINO runs some Scans wrongly: check it with feeds"
+            remaining += [Blocker(node, "Loop", doubt) for node in change.nodes]
     elif result.check.verdict != "not checked":
         remaining = []
     if "tf2onnx" in original.producer_name:

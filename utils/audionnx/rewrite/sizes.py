@@ -73,6 +73,8 @@ def formula(name: str, *operands: Size) -> Size:
             return 0
         case "Max", (a, int(number)) if number < -(1 << 29):
             return a
+        case "Min", (a, b) if a == b:
+            return a
         case "Min", (a, int(number)) | (int(number), a) if number > 1 << 62:
             return a
         case ("Add", (a, 0) | (0, a)) | ("Sub", (a, 0)) | ("Mul", (a, 1) | (1, a)):
@@ -124,7 +126,9 @@ def evaluate(node: ir.Node, inputs: list[Any]) -> list[Any] | None:
     match name:
         case "Cast" if option["to"] in (*INTEGERS, ir.DataType.FLOAT):
             return [x]
-        case "Identity":
+        case "Identity" | "Cast" if (
+            node.inputs[0] and node.inputs[0].dtype == node.outputs[0].dtype
+        ):
             return [x]
         case "Concat":
             return [np.concatenate(inputs, option["axis"])]

@@ -34,8 +34,10 @@ class Vectoriser:
     def __init__(self, op: Builder, loop: CountedLoop, steps: ir.Value, offsets: ir.Value) -> None:
         self.op, self.loop, self.offsets = op, loop, offsets
         self.repeats: Size | None = None
-        rank = len(loop.step.shape or ())
-        self.known = {loop.step: Rows(op.Unsqueeze(steps, [1]) if rank else steps)}
+        self.known = {
+            step: Rows(op.cast(op.Unsqueeze(steps, [1]) if step.shape else steps, step.dtype))
+            for step in (loop.step, *loop.counters)
+        }
 
     def rows(self, value: ir.Value) -> Rows:
         if value not in self.known:
@@ -56,10 +58,7 @@ class Vectoriser:
 
         def leaf(unknown: Axis | Element) -> ir.Value:
             if unknown.value not in self.loop.varying:
-                lifted = self.loop.lift(unknown.value)
-                if isinstance(unknown, Element):
-                    return self.op.scalar(Element(lifted, unknown.index))
-                return self.op.scalar(Axis(unknown.symbol, lifted, unknown.index))
+                return self.op.scalar(self.loop.lift_size(unknown))
             if isinstance(unknown, Axis):
                 raise Declined("its number of repeats comes from the shape of a step's own result")
             x = self.rows(unknown.value).value
@@ -189,5 +188,8 @@ class Vectoriser:
         return any(leaf.value in self.loop.varying for leaf in leaves(size))
 
     def _is_next(self, start: Size, end: Size) -> bool:
-        is_step = isinstance(start, Element) and start.value is self.loop.step
+        is_step = isinstance(start, Element) and start.value in (
+            self.loop.step,
+            *self.loop.counters,
+        )
         return is_step and end in (formula("Add", start, 1), formula("Add", 1, start))

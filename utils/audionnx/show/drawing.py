@@ -31,10 +31,12 @@ def graph(model: ModelLike, title: str = "", *, mark: Collection[str] = ()) -> N
     _draw_nodes(list(editable(model).graph), title, mark)
 
 
-def neighbourhood(model: ModelLike, node: str, hops: int = 2, title: str = "") -> None:
+def neighbourhood(
+    model: ModelLike, node: str, hops: int = 2, title: str = "", *, constants: bool = True
+) -> None:
     """Draw what lies within `hops` steps before and after a node, in whichever subgraph it is.
 
-    `node` is the name of the node, or of one of its outputs.
+    `node` is the name of the node, or of one of its outputs. `constants` can be left out.
     """
     nodes = list(editable(model).graph.all_nodes())
     centre = next((n for n in nodes if node in (n.name, *(v.name for v in n.outputs))), None)
@@ -47,7 +49,7 @@ def neighbourhood(model: ModelLike, node: str, hops: int = 2, title: str = "") -
         for _ in range(hops):
             frontier = {other for current in frontier for other in step(current)}
             near |= frontier
-    _draw_nodes([n for n in nodes if n in near], title, [centre])
+    _draw_nodes([n for n in nodes if n in near], title, [centre], constants)
 
 
 def draw_boxes(
@@ -59,10 +61,10 @@ def draw_boxes(
             f"{len(boxes)} boxes are too many to read. Draw a smaller neighbourhood, or use Netron."
         )
     layers, paths = _layout(list(boxes), list(dict.fromkeys(arrows)))
-    across = len(layers) <= 6
+    across = len(layers) <= 7
     widest = max(map(len, layers))
     step = (1.6, 0.56) if across else (min(2.6, 11 / widest), 0.6)
-    letters = int(step[0] * 12.5)
+    letters = int(step[0] * 11)
     place = {}
     for depth, layer in enumerate(layers):
         for index, key in enumerate(layer):
@@ -83,11 +85,12 @@ def draw_boxes(
         patches[key] = axes.text(
             *place[key], text, ha="center", va="center", size=8, bbox=frame, parse_math=False
         )
+    # Arrows are drawn after the boxes, which know their outlines only by then.
     for start, end in (pair for path in paths for pair in itertools.pairwise(path)):
         style = {"arrowstyle": "-|>" if end in boxes else "-", "color": "#666666", "lw": 0.8}
         ends = {"patchA": patches.get(start), "patchB": patches.get(end)}
         gaps = {"shrinkA": 0, "shrinkB": 3 if end in boxes else 0}
-        axes.annotate("", place[end], place[start], arrowprops=style | ends | gaps, zorder=1)
+        axes.annotate("", place[end], place[start], arrowprops=style | ends | gaps, zorder=4)
 
 
 def _layout(
@@ -119,12 +122,14 @@ def _layout(
     return layers, paths
 
 
-def _draw_nodes(nodes: list[ir.Node], title: str, mark: Collection[object]) -> None:
+def _draw_nodes(
+    nodes: list[ir.Node], title: str, mark: Collection[object], constants: bool = True
+) -> None:
     boxes: dict[Hashable, Box] = {}
     arrows: list[tuple[Hashable, Hashable]] = []
     for node in nodes:
         is_marked = any(name in mark for name in (node, node.name, node.op_type))
-        boxes[node] = Box(node.op_type, node.name or "", "marked" if is_marked else "node")
+        boxes[node] = Box(node.op_type, (node.name or "").strip("_"), "marked" if is_marked else "node")
         if node.op_type == "Constant" and not is_marked:
             boxes[node] = Box("Constant", _contents(node.outputs[0]), "constant")
         for value in _used_values(node):
@@ -137,7 +142,8 @@ def _draw_nodes(nodes: list[ir.Node], title: str, mark: Collection[object]) -> N
         for value in (value for value in node.outputs if value.is_graph_output()):
             boxes[value] = Box(str(value.name), _contents(value), "end")
             arrows.append((node, value))
-    draw_boxes(boxes, arrows, title)
+    boxes = {key: box for key, box in boxes.items() if constants or box.kind != "constant"}
+    draw_boxes(boxes, [(a, b) for a, b in arrows if a in boxes], title)
 
 
 def _used_values(node: ir.Node) -> list[ir.Value]:

@@ -24,6 +24,7 @@ def expect_error(containing: str, *, lines: int = 24) -> Iterator[None]:
         if containing not in str(error):
             raise
         text = _without_folders(f"{type(error).__name__}: {error}")
+        text = text.partition("Stack backtrace:")[0]  # tract adds one if RUST_BACKTRACE is set
         found = [printable(line.expandtabs(2)) for line in text.splitlines() if line.strip()]
         for line in found[:lines]:
             print(textwrap.fill(line, 100, subsequent_indent="  ", break_long_words=False))

@@ -120,7 +120,7 @@ def bars(
     number_format: str = "{:g}",
 ) -> None:
     """A labelled horizontal bar for each value, from the top down."""
-    (axes,) = rows(1, 0.3 * len(values) + 0.4)
+    (axes,) = rows(1, 0.25 * len(values) + 0.45)
     drawn = axes.barh(range(len(values)), list(values.values()), color=colours)
     axes.set_yticks(range(len(values)), list(values), parse_math=False)
     axes.bar_label(drawn, fmt=number_format, padding=3)

@@ -52,8 +52,10 @@ class _Body:
         self.outer_values = list(states)
         self.copies = {state: self._input(state) for state in states}
         self.steps = op.count_to(loop.steps, INT64)
-        shaped = op.Unsqueeze(self.steps, [1]) if loop.step.shape else self.steps
-        self.copies[loop.step] = self._input(loop.step, shaped)
+        self.numbers = (loop.step, *loop.counters)
+        for step in self.numbers:
+            shaped = op.Unsqueeze(self.steps, [1]) if step.shape else self.steps
+            self.copies[step] = self._input(step, op.cast(shaped, step.dtype))
 
     def copy(self, value: ir.Value) -> ir.Value:
         node = value.producer()
@@ -67,7 +69,7 @@ class _Body:
         if node is None or subgraphs(node):
             raise Declined("its body holds a Sequence, an If or a Loop of its own")
         data, index = inputs(node, 2)
-        is_row = node.op_type == "Gather" and index is self.loop.step and not index.shape
+        is_row = node.op_type == "Gather" and index in self.numbers and not index.shape
         if is_row and data not in self.loop.varying:
             axis = attribute(node, "axis", 0)
             rows = self.op.Gather(self.copy(data), self.steps, axis=axis)

@@ -1,0 +1,31 @@
+"""Settings that the notebooks share with the tests."""
+
+import functools
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+import audionnx as ax
+
+os.environ["AUDIONNX_NO_PROGRESS"] = "1"  # a bar on a slow machine would count as output
+
+
+@functools.cache
+def missing_download(notebook: Path) -> str | None:
+    text = notebook.read_text(encoding="utf-8")
+    try:
+        for name in re.findall(r'ax\.model_path\(\\"([\w.-]+)\\"', text):
+            ax.model_path(name)
+    except ax.DownloadError as error:
+        return f"{notebook.name} needs a file that cannot be had. {error}"
+    return None
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """Skip a notebook whose downloads are out of reach, except where everything must run."""
+    if not os.environ.get("AUDIONNX_REQUIRE_ALL"):
+        for item in items:
+            if item.path.suffix == ".ipynb" and (reason := missing_download(item.path)):
+                item.add_marker(pytest.mark.skip(reason=reason))

@@ -1,0 +1,20 @@
+"""Sphinx's settings for the site. utils/build_site.py stages the sources beside this file."""
+
+project = html_title = "audionnx"
+extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx_copybutton"]
+exclude_patterns = ["data/*/**"]
+default_role = "code"  # docstrings mark code with single backticks
+autodoc_member_order = "bysource"
+autodoc_typehints = "none"
+
+myst_heading_anchors = 3
+myst_enable_extensions = ["dollarmath"]
+nb_execution_mode = "off"
+nb_render_markdown_format = "gfm"  # results print as Markdown tables
+nb_code_prompt_show, nb_code_prompt_hide = "Show the solution", "Hide the solution"
+
+html_theme = "furo"
+html_static_path = ["_static"]
+html_css_files = ["site.css"]
+html_show_copyright = html_copy_source = False
+copybutton_selector = "div:not(.output) > div.highlight pre"
