@@ -34,7 +34,9 @@ def measure(work: str, minutes: int) -> None:
         call = ax.SileroVad().push
     else:
         stream = ax.Stream(ax.data_path("denoiser") / "denoiser.onnx")
-        call = ax.StreamingStft(lambda s: s * stream.step({"power": abs(s[None]) ** 2})["mask"][0]).push
+        call = ax.StreamingStft(
+            lambda s: s * stream.step({"power": abs(s[None]) ** 2})["mask"][0]
+        ).push
     call(speech[:16000])
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
     before, start = megabytes("VmRSS"), time.perf_counter()

@@ -43,10 +43,17 @@ def entries() -> Iterator[Entry]:
         rate = {"sr": np.array(16000)} if "sr" in names else {}
         yield title, model, [{names[0]: chunk, **rate} for chunk in chunks], "Silero" in title
     ids = json.loads(ax.model_path("en_US-ljspeech-medium.onnx.json").read_bytes())
-    phonemes = np.array([[n for letter in "^helo wed$" for n in (*ids["phoneme_id_map"][letter], 0)]])
+    phonemes = np.array(
+        [[n for letter in "^helo wed$" for n in (*ids["phoneme_id_map"][letter], 0)]]
+    )
     feeds = {"input": phonemes, "input_lengths": np.array([phonemes.size])}
     feeds["scales"] = np.array([0, 1, 0], np.float32)  # no noise, so that versions compare
-    yield "Piper, ljspeech", ax.load_model(ax.model_path("en_US-ljspeech-medium")), [feeds] * 4, False
+    yield (
+        "Piper, ljspeech",
+        ax.load_model(ax.model_path("en_US-ljspeech-medium")),
+        [feeds] * 4,
+        False,
+    )
 
 
 def cell(row: Row) -> str:

@@ -85,7 +85,10 @@ def silero(path: Path, audio: np.ndarray) -> None:
 def denoiser(name: str, model: onnx.ModelProto, frames: np.ndarray) -> None:
     turns = frames[: len(frames) // TURN_CHUNKS * TURN_CHUNKS].reshape(-1, TURN_CHUNKS, 1, 1, 257)
     blocks = turns.reshape(len(turns), -1, 128, 1, 1, 257)
-    contenders = {"loop": bare_loop(model, turns), "ours": bare_loop(ax.batch_over_time(model), blocks)}
+    contenders = {
+        "loop": bare_loop(model, turns),
+        "ours": bare_loop(ax.batch_over_time(model), blocks),
+    }
     report(f"Whole recording, {name}, against its own loop", race(contenders), "ours", "loop")
 
 

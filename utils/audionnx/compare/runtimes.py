@@ -13,7 +13,14 @@ from audionnx.compare.noise import with_fixed_noise
 from audionnx.errors import DownloadError, InputError, RuntimeFailure
 from audionnx.graph.load import ModelLike, as_model
 from audionnx.graph.randomness import is_random
-from audionnx.graph.signature import Arrays, Feeds, check_feeds, input_specs, model_feeds, output_specs
+from audionnx.graph.signature import (
+    Arrays,
+    Feeds,
+    check_feeds,
+    input_specs,
+    model_feeds,
+    output_specs,
+)
 from audionnx.progress import progress
 from audionnx.report import Block, Field, Report, Table
 from audionnx.runtimes.child import TIMEOUT_SECONDS, ChildSession, Options
@@ -152,7 +159,9 @@ def compare(
         model, noise = with_fixed_noise(model, chunks[0] | first_state)
     notes = ["The model is random, so every runtime was given the same noise."] * bool(noise)
     if is_random(model):
-        notes.append("The model's noise could not be held fixed, so its results may rightly differ.")
+        notes.append(
+            "The model's noise could not be held fixed, so its results may rightly differ."
+        )
 
     rows = [Row(str(setup)) for setup in setups]
     with contextlib.ExitStack() as stack:

@@ -51,17 +51,17 @@ def rewrite(
     `min_snr` dB of the original. `.remaining` is empty only if nothing is known to be wrong.
     See notebooks 08 to 10.
     """
-    check_runtime(target)
+    family = check_runtime(target)
     original = as_model(model)
     arrays = None if feeds is None else model_feeds(original, feeds)
     check = Checker(original, target, arrays, min_snr)
     tried: list[Rewritten] = []
-    for candidate in _candidates(original, target, checked=feeds is not None):
+    for candidate in _candidates(original, family, checked=feeds is not None):
         known = next((earlier.check for earlier in tried if earlier.model == candidate.model), None)
         tried.append(dataclasses.replace(candidate, check=known or check(candidate.model)))
         if tried[-1].check.verdict in ("matches", "no reference", "loads"):
             break
-    return _report(tried[-1], original, target)
+    return _report(tried[-1], original, family)
 
 
 def _candidates(original: onnx.ModelProto, target: str, checked: bool) -> Iterator[Rewritten]:

@@ -19,6 +19,7 @@ class OrtSession:
         settings = ort.SessionOptions()
         settings.log_severity_level = 4  # errors are raised anyway
         settings.intra_op_num_threads = options.pop("threads", 0)
+        settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         for key, value in options.items():
             if "." in key:
                 settings.add_session_config_entry(key, str(value))
@@ -29,8 +30,17 @@ class OrtSession:
             job.path, settings, providers=providers, disabled_optimizers=disabled
         )
         self.version: str = ort.__version__
-        self.device: str = self.session.get_providers()[0]
+        self.device: str = _providers_at_work(self.session)
         self._outputs = list(job.outputs)
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         return dict(zip(self._outputs, self.session.run(self._outputs, feeds), strict=True))
+
+
+def _providers_at_work(session: ort.InferenceSession) -> str:
+    """A session lists every provider that it registered, even one that was given no node."""
+    registered = session.get_providers()
+    if not hasattr(session, "get_provider_graph_assignment_info"):  # before 1.24
+        return " or ".join(registered)
+    at_work = {part.ep_name for part in session.get_provider_graph_assignment_info()}
+    return " and ".join(name for name in registered if name in at_work) or registered[-1]

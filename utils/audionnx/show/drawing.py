@@ -129,7 +129,9 @@ def _draw_nodes(
     arrows: list[tuple[Hashable, Hashable]] = []
     for node in nodes:
         is_marked = any(name in mark for name in (node, node.name, node.op_type))
-        boxes[node] = Box(node.op_type, (node.name or "").strip("_"), "marked" if is_marked else "node")
+        boxes[node] = Box(
+            node.op_type, (node.name or "").strip("_"), "marked" if is_marked else "node"
+        )
         if node.op_type == "Constant" and not is_marked:
             boxes[node] = Box("Constant", _contents(node.outputs[0]), "constant")
         for value in _used_values(node):
