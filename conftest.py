@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import audionnx as ax
 
 os.environ["AUDIONNX_NO_PROGRESS"] = "1"  # a bar on a slow machine would count as output
+OFFLINE = {"AUDIONNX_OFFLINE": "1", "PYTHONPATH": str(Path(__file__).parent / "tests" / "offline")}
 
 
 @functools.cache
@@ -29,3 +31,12 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
         for item in items:
             if item.path.suffix == ".ipynb" and (reason := missing_download(item.path)):
                 item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item: pytest.Item) -> Iterator[None]:
+    """Start each notebook's kernel offline: `audionnx fetch` must have got all that it needs."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in OFFLINE.items() if item.path.suffix == ".ipynb" else ():
+            patch.setenv(name, value)
+        return (yield)

@@ -122,3 +122,10 @@ def test_silero_needs_facts_in_tract_and_the_fix_is_spelled_out():
 def test_a_mistake_in_the_call_is_an_error_and_not_a_diagnosis(arguments):
     with pytest.raises(ax.InputError):
         ax.diagnose(build("(float[3] x) => (float[3] y) { y = Abs(x) }"), **arguments)
+
+
+def test_a_refusal_is_traced_to_the_node_that_the_runtime_got_wrong():
+    path = ax.data_path("denoiser") / "frame_denoiser.onnx"
+    operators = {node.name: node.op_type for node in ax.load_model(path).graph.node}
+    found = ax.diagnose(path, runtime="openvino")
+    assert (operators[found.origin], operators[found.failing_node]) == ("DFT", "MatMul")

@@ -3,11 +3,21 @@
 import re
 import time
 
+from audionnx.diagnose.capture import Tracer, ancestry
 from audionnx.diagnose.case import UNOPTIMISED, Case, agreement
 from audionnx.diagnose.lineage import Size, lineage, values_of
 from audionnx.diagnose.loading import NOTHING
-from audionnx.diagnose.reduce import locate
-from audionnx.diagnose.result import Diagnosis, at, gist, mention, notebook_for, sentence, traced
+from audionnx.diagnose.reduce import excerpt, locate
+from audionnx.diagnose.result import (
+    Diagnosis,
+    Hop,
+    at,
+    gist,
+    mention,
+    notebook_for,
+    sentence,
+    traced,
+)
 from audionnx.graph.walk import subgraphs
 from audionnx.report import shape_text
 from audionnx.runtimes.child import ChildSession
@@ -131,6 +141,8 @@ def refusal(case: Case) -> Diagnosis:
     assert failure
     step = case.named[-1] if case.named else locate(case)
     is_sound = case.trace.complete and not case.trace.failures
+    if step and is_sound and (earlier := _earlier_mistake(case, step)):
+        return earlier
     place = f"at {mention(step)}" if step else "on this model"
     fix = f"Try audionnx.rewrite(model, {case.runtime.partition('==')[0]!r}). {_REPORT}"
     found = Diagnosis("refused", fix=fix, failing_node=step.name if step else None, certain=False)
@@ -159,6 +171,24 @@ def refusal(case: Case) -> Diagnosis:
             *others[:1], kind="unknown", cause=cause, fix="Run onnx.checker.check_model on it."
         )
     return found.but(cause=cause, origin=found.failing_node)
+
+
+def _earlier_mistake(case: Case, step: Step) -> Diagnosis | None:
+    """The runtime stops at a sound node because it silently got an earlier result wrong."""
+    before = {id(value.step.node) for value in ancestry(step.inputs) if value.step}
+    nodes = [node for node in case.tracer.model.graph.node if id(node) in before]
+    if case.noise or not nodes or not (part := excerpt(case, nodes)):
+        return None
+    with Tracer(part.model) as tracer:
+        part = part.but(tracer=tracer)
+        if part.symptom(part) != "wrong result" or not (found := wrong_result(part)).origin:
+            return None
+    cause = (
+        f"{case.runtime} gives up at {mention(step)}, but it has already got a result wrong at "
+        f"the {found.trail[0].op} node {found.origin!r}."
+    )
+    trail = [*found.trail, Hop.of(step)]
+    return found.but(found.cause, kind="refused", cause=cause, failing_node=step.name, trail=trail)
 
 
 def wrong_result(case: Case) -> Diagnosis:

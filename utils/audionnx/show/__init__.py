@@ -3,7 +3,7 @@
 # ruff: noqa: E402
 from audionnx.extras import require
 
-for _module in ("matplotlib", "IPython", "ipywidgets", "soundfile"):
+for _module in ("matplotlib", "IPython", "soundfile"):
     require(_module, "show")
 
 from audionnx.show.drawing import graph, neighbourhood

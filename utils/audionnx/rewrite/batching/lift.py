@@ -74,11 +74,10 @@ class Lifter:
             body_outputs.append(body.op("Identity", inner.get(value, value)))
             body_outputs[-1].type, body_outputs[-1].shape = value.type, value.shape
         graph = ir.Graph(body_inputs, body_outputs, nodes=body.nodes, name="one_chunk")
-        arguments = [first for *_, first in carried] + [
-            self.store.take(self.ids[v]) for v in inputs
-        ]
+        firsts = [first for *_, first in carried]
+        scanned = [self.store.take(self.ids[v]) for v in inputs]
         settings = {"body": graph, "num_scan_inputs": len(inputs)}
-        results = self.build.multi("Scan", arguments, settings, len(body_outputs))
+        results = self.build.multi("Scan", firsts + scanned, settings, len(body_outputs))
         for value, result in zip(outputs, results[len(carried) :], strict=True):
             self._place(value, result)
         return results[: len(carried)]

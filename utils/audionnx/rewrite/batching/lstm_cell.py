@@ -83,7 +83,7 @@ def _linear(value: ir.Value, shape: tuple) -> tuple[ir.Value, np.ndarray, np.nda
         return None
     x, *stored = filter(None, node.inputs)
     arrays = [v.const_value.numpy() for v in stored if v.const_value is not None]
-    if len(arrays) != len(stored) or node.attributes.get_int("transA", 0):
+    if len(arrays) != len(stored) or node.attributes.get_int("transA"):
         return None
     weights, bias = [*arrays, np.zeros(1, np.float32)][:2]
     if weights.ndim != 2 or bias.ndim > 1:

@@ -1,0 +1,121 @@
+"""`audionnx lab`, from an installed wheel, driven in headless Chromium on loopback only.
+
+Set AUDIONNX_SCREENSHOTS to a folder to keep a picture of each test's last moment.
+"""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from helpers import fetched, unavailable
+
+PATIENCE_MS = 180_000
+NOTEBOOK = "window.jupyterapp.shell.currentWidget"
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+QUIET += ["--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    found = map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])
+    program = next(filter(None, found), None) or unavailable("Chromium is not on the PATH.")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=QUIET)
+
+
+@pytest.fixture(scope="module")
+def lab(browser, wheel, tmp_path_factory):
+    """The address and token of a running JupyterLab."""
+    fetched("silero_vad")
+    home = tmp_path_factory.mktemp("lab")
+    install = ["install", "-q", "--no-deps", "--target", home / "site", wheel]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+    folders = ["JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR", "JUPYTERLAB_WORKSPACES_DIR"]
+    env = os.environ | {name: str(home / name) for name in folders}
+    command = [sys.executable, "-c", "from audionnx.cli import main; main()", "lab", "--no-browser"]
+    command += ["--ip=127.0.0.1", "--expose-app-in-browser", "--LabApp.extension_manager=readonly"]
+    with subprocess.Popen(
+        command, cwd=home, env=env | {"PYTHONPATH": str(home / "site")}
+    ) as server:
+        try:
+            deadline = time.monotonic() + PATIENCE_MS / 1000
+            while not list(home.glob("JUPYTER_RUNTIME_DIR/jpserver-*-open.html")):
+                assert server.poll() is None and time.monotonic() < deadline
+                time.sleep(0.2)
+            details = json.loads(next(home.glob("JUPYTER_RUNTIME_DIR/*.json")).read_bytes())
+            assert Path(details["root_dir"]) == (home / "audionnx-course").resolve()
+            yield details["url"], details["token"]
+        finally:
+            server.terminate()
+
+
+@pytest.fixture
+def page(browser, request):
+    page = browser.new_page(viewport={"width": 1280, "height": 900})
+    page.set_default_timeout(PATIENCE_MS)
+    expect.set_options(timeout=PATIENCE_MS)
+    yield page
+    if folder := os.environ.get("AUDIONNX_SCREENSHOTS"):
+        page.screenshot(path=Path(folder) / f"{request.node.name}.png")
+    page.close()
+
+
+def run_notebook(page, lab, name):
+    url, token = lab
+    page.goto(f"{url}lab/workspaces/{name}/tree/notebooks/{name}.ipynb?token={token}")
+    page.wait_for_function(
+        "window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus === 'idle'"
+    )
+    page.evaluate("window.jupyterapp.commands.execute('notebook:clear-all-cell-outputs')")
+    assert page.evaluate("window.jupyterapp.commands.execute('notebook:run-all-cells')")
+
+
+def scroll_to(page, text):
+    """The cell whose source has `text`. JupyterLab draws only the cells that are in view."""
+    page.evaluate(
+        f"""text => {{
+            const notebook = {NOTEBOOK}.content;
+            const has = cell => cell.model.sharedModel.getSource().includes(text);
+            return notebook.scrollToItem(notebook.widgets.findIndex(has), "start");
+        }}""",
+        text,
+    )
+    return page.locator(".jp-CodeCell", has_text=text).first
+
+
+def test_it_opens_on_the_index(page, lab):
+    url, token = lab
+    page.goto(f"{url}?token={token}")
+    page.locator('.jp-MarkdownViewer a[href*="01_load_and_inspect"]').first.click()
+    expect(page.locator(".jp-Notebook h1")).to_contain_text("Load a speech model")
+
+
+def test_a_slider_redraws_the_plot_and_the_player_has_audio(page, lab):
+    run_notebook(page, lab, "03_stream_an_lstm")
+    player = scroll_to(page, "show.players").locator("audio").first
+    page.wait_for_function("audio => audio.duration > 0.5", arg=player.element_handle())
+
+    cell = scroll_to(page, "ipywidgets.interact")
+    before = cell.locator("img").get_attribute("src")
+    slider = cell.locator(".noUi-target").last
+    slider.click(position={"x": 0.8 * slider.bounding_box()["width"], "y": 2})
+    expect(cell.locator(".widget-readout").last).to_have_text(re.compile(r"1\d\d\d"))
+    expect(cell.locator("img")).not_to_have_attribute("src", before)
+
+
+def test_netron_draws_the_graph(page, lab):
+    run_notebook(page, lab, "01_load_and_inspect")
+    netron = scroll_to(page, "show.netron").frame_locator("iframe")
+    branch, consent = netron.locator(".graph-node", has_text="If"), netron.get_by_text("Accept")
+    expect(branch.or_(consent).first).to_be_visible()
+    if consent.is_visible():  # it asks about cookies when it cannot look up the reader's country
+        consent.click()
+    expect(branch.first).to_be_visible()

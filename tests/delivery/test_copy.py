@@ -1,0 +1,41 @@
+import nbformat
+
+from audionnx import cli
+from helpers import ROOT
+
+FIRST = "notebooks/01_load_and_inspect.ipynb"
+
+
+def test_it_writes_every_notebook_with_its_data(tmp_path):
+    assert cli.main(["copy", str(tmp_path / "new" / "course")]) == 0
+    for source in [*ROOT.glob("notebooks/*.ipynb"), ROOT / "data" / "speech.flac"]:
+        copied = tmp_path / "new" / "course" / source.relative_to(ROOT)
+        assert copied.read_bytes() == source.read_bytes()
+
+
+def test_it_keeps_a_learners_work_and_restores_what_is_missing(tmp_path, capsys):
+    cli.main(["copy", str(tmp_path)])
+    (tmp_path / FIRST).write_text("my answers")
+    (tmp_path / "data" / "speech.flac").unlink()
+    assert cli.main(["copy", str(tmp_path)]) == 0
+    assert (tmp_path / FIRST).read_text() == "my answers"
+    assert "Wrote 1 files" in capsys.readouterr().out.splitlines()[-1]
+
+
+def test_without_solutions_only_the_solutions_change(tmp_path):
+    cli.main(["copy", str(tmp_path), "--no-solutions"])
+    for path in ROOT.glob("notebooks/*.ipynb"):
+        copied = nbformat.read(tmp_path / "notebooks" / path.name, 4)
+        nbformat.validate(copied)
+        for old, new in zip(nbformat.read(path, 4).cells, copied.cells, strict=True):
+            if "solution" in old.metadata.get("tags", []):
+                assert (new.source, new.outputs) == ("# Your answer", [])
+            else:
+                assert new == old
+
+
+def test_a_file_in_the_way_is_reported_and_kept(tmp_path, capsys):
+    (tmp_path / "taken").write_text("mine")
+    assert cli.main(["copy", str(tmp_path / "taken")]) == 2
+    assert "taken" in capsys.readouterr().err
+    assert (tmp_path / "taken").read_text() == "mine"
