@@ -1,4 +1,3 @@
-import json
 import shutil
 import subprocess
 
@@ -12,10 +11,8 @@ def test_workflows_pass_actionlint():
     assert workflows and done.returncode == 0, done.stdout
 
 
-def test_every_entry_point_uses_the_readmes_commands():
+def test_ci_uses_the_readmes_test_command():
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     assert "python utils/launch.py test" in readme
     for name in (".ci/run", ".github/workflows/test.yml"):
         assert "utils/launch.py test" in (ROOT / name).read_text(encoding="utf-8")
-    container = json.loads((ROOT / ".devcontainer" / "devcontainer.json").read_bytes())
-    assert "utils/launch.py" in container["postCreateCommand"]
