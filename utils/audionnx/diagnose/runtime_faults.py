@@ -3,7 +3,7 @@
 import re
 import time
 
-from audionnx.diagnose.capture import Tracer, ancestry
+from audionnx.diagnose.capture import Tracer, ancestry, path_to
 from audionnx.diagnose.case import UNOPTIMISED, Case, agreement
 from audionnx.diagnose.lineage import Size, lineage, values_of
 from audionnx.diagnose.loading import NOTHING
@@ -175,7 +175,8 @@ def refusal(case: Case) -> Diagnosis:
 
 def _earlier_mistake(case: Case, step: Step) -> Diagnosis | None:
     """The runtime stops at a sound node because it silently got an earlier result wrong."""
-    before = {id(value.step.node) for value in ancestry(step.inputs) if value.step}
+    upstream = ancestry(step.inputs)
+    before = {id(value.step.node) for value in upstream if value.step}
     nodes = [node for node in case.tracer.model.graph.node if id(node) in before]
     if case.noise or not nodes or not (part := excerpt(case, nodes)):
         return None
@@ -187,7 +188,9 @@ def _earlier_mistake(case: Case, step: Step) -> Diagnosis | None:
         f"{case.runtime} gives up at {mention(step)}, but it has already got a result wrong at "
         f"the {found.trail[0].op} node {found.origin!r}."
     )
-    trail = [*found.trail, Hop.of(step)]
+    start = next((v for v in upstream if v.step and v.step.name == found.origin), None)
+    hops = map(Hop.of, reversed(path_to(start, upstream))) if start else found.trail
+    trail = [*hops, Hop.of(step)]
     return found.but(found.cause, kind="refused", cause=cause, failing_node=step.name, trail=trail)
 
 
