@@ -115,3 +115,14 @@ def test_the_first_node_at_which_runtimes_part():
         found = ax.first_difference(model, feeds, ["onnxruntime", runtime])
         assert (found.node, found.operator) == ("culprit", "DFT")
     assert ax.first_difference(RELU, X).node is None
+
+
+@pytest.mark.parametrize(
+    ("count", "error", "agree"), [(2, 0.01, True), (2, 0.05, False), (20, 0.01, False)]
+)
+def test_a_large_output_may_have_a_few_small_strays(count, error, agree):
+    wanted = np.ones(100_000, np.float32)
+    got = wanted.copy()
+    got[:count] += error
+    assert difference([wanted], [got]).agree == agree
+    assert not difference([wanted], [got], atol=1e-6).agree

@@ -13,7 +13,7 @@ from audionnx.graph.feeds import load_feeds
 from audionnx.runtimes.child import ChildSession
 from diagnose.checks import CASES, assert_indexed, index_rows, release
 from diagnose.zoo import FAULTS, build, noise
-from helpers import ROOT
+from helpers import ROOT, parse
 
 PLAIN = "(float[3] x) => (float[3] y) { y = Abs(x) }"
 
@@ -79,6 +79,11 @@ DIAGNOSED_HERE = {
     ),
     "Unimplemented(Sequence": small(
         "(float[3] x) => (float[] y) { s = SequenceConstruct(x)  y = SequenceLength(s) }",
+        "tract",
+    ),
+    "expected attribute 'axes'": (
+        parse("g (float[1, 3] x) => (float[] y) { y = Squeeze(x) }", 11),
+        {"x": noise(1, 3)},
         "tract",
     ),
     "Reshape volume mismatch": case("traced_reshape", "tract"),

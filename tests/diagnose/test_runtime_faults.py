@@ -7,7 +7,7 @@ import pytest
 import audionnx as ax
 from diagnose.checks import assert_indexed
 from diagnose.zoo import build, nested, noise
-from helpers import fetched
+from helpers import fetched, parse
 
 
 @pytest.mark.parametrize(
@@ -129,3 +129,11 @@ def test_a_refusal_is_traced_to_the_node_that_the_runtime_got_wrong():
     operators = {node.name: node.op_type for node in ax.load_model(path).graph.node}
     found = ax.diagnose(path, runtime="openvino")
     assert (operators[found.origin], operators[found.failing_node]) == ("DFT", "MatMul")
+    assert [hop.op for hop in found.trail] == ["DFT", "Pow", "ReduceSum", "Unsqueeze", "MatMul"]
+
+
+def test_a_refusal_that_a_rule_cures_names_the_rule():
+    model = parse("g (float[1, 3] x) => (float[] y) { [drop] y = Squeeze(x) }", 11)
+    found = ax.diagnose(model, runtime="tract")
+    assert (found.kind, found.origin, found.certain) == ("refused", "drop", True)
+    assert "After the rule squeeze_axes it runs." in found.evidence

@@ -38,8 +38,8 @@ def test_each_fault_is_traced_with_unnamed_nodes(name):
 def test_other_runtimes_and_subgraphs_give_the_same_answer(name, runtime, wrap):
     fault = FAULTS[name]
     model, feeds = named(fault.model), fault.feeds
-    if wrap:
-        model, feeds = nested(model), feeds | {"go": np.array(True)}
+    if wrap:  # OpenVINO refuses branches of different ranks
+        model, feeds = nested(model, rank=3), feeds | {"go": np.array(True)}
     found = ax.diagnose(model, feeds, runtime)
     origin = fault.origin if fault.origin in feeds else f"/{fault.origin}"
     assert answer(found) == (fault.kind, f"/{fault.failing}", origin, fault.nearest)

@@ -36,15 +36,13 @@ def named(model):
     return copy
 
 
-def nested(model):
-    """A copy whose nodes all lie in the taken branch of an If."""
+def nested(model, rank=0):
+    """A copy whose nodes all lie in the taken branch of an If. The other gives a zero of `rank`."""
     copy = onnx.ModelProto.FromString(model.SerializeToString())
     graph, make = copy.graph, onnx.helper
     taken = make.make_graph(graph.node, "taken", [], graph.output)
-    zeros = [
-        make.make_node("Constant", [], [f"no_{v.name}"], value=make.make_tensor("", 1, [], [0]))
-        for v in graph.output
-    ]
+    zero = make.make_tensor("", 1, [1] * rank, [0])
+    zeros = [make.make_node("Constant", [], [f"no_{v.name}"], value=zero) for v in graph.output]
     ends = [make.make_tensor_value_info(node.output[0], 1, None) for node in zeros]
     other = make.make_graph(zeros, "other", [], ends)
     for value in graph.output:

@@ -77,6 +77,7 @@ NEAR_MISSES = {
     "dynamic_slice": "y = Slice(x, one, n, one)",
     "dynamic_pad": f"pads = {ints(0, 1, 0, 1)} y = Pad(x, pads)",
     "index_types": f"i = {ints(0, kind='int32')} y = Gather(x, i)",
+    "squeeze_axes": "row = Unsqueeze(x, zero) y = Squeeze(row, zero)",
     "repeated_axes": "y = Slice(x, zero, one, one)",
     "float64": "wide = Cast <to = 11> (x) sum = Add(wide, wide) y = Cast <to = 1> (sum)",
     "integer_outputs": "y = Neg(x)",
@@ -149,6 +150,17 @@ def test_float64(evaluate, applied, length):
     x = ramp(2, length, dtype=np.float64)
     found = evaluate(applied(rules.float64, model), x=x)
     assert found.dtype == np.float64 and ax.snr(np.tan(x), found) > 100
+
+
+@given(st.lists(st.integers(1, 3), min_size=1, max_size=4), st.sampled_from([9, 17]))
+def test_squeeze_axes(evaluate, applied, shape, opset):
+    model = parse(f"g (float{shape} x) => (float[] y) {{ y = Squeeze(x) }}", opset)
+    found = evaluate(applied(rules.squeeze_axes, model), "tract", x=ramp(*shape))
+    assert np.array_equal(found, ramp(*shape).squeeze())
+
+
+def test_a_bare_squeeze_of_a_dynamic_size_is_declined():
+    assert "fix_inputs" in rules.squeeze_axes(graph("y = Squeeze(x)")).remaining[0].reason
 
 
 def convolution(operator, kernel, attributes, length="N"):

@@ -9,6 +9,9 @@ import numpy as np
 from audionnx.metrics import absolute_error, allowed_error, snr
 from audionnx.report import shape_text
 
+# Attention magnifies rounding at a few positions, so a large output always has some strays.
+STRAY_SHARE, STRAY_FACTOR = 1e-4, 10
+
 
 @dataclass(frozen=True)
 class Difference:
@@ -42,7 +45,11 @@ def difference(
     )
     ends = np.cumsum([a.size for a, _ in pairs])
     error = absolute_error(reference, estimate)
-    wrong = np.flatnonzero(error > allowed_error(reference, rtol, atol))
+    allowed = allowed_error(reference, rtol, atol)
+    wrong = np.flatnonzero(error > allowed)
+    is_rare = atol is None and wrong.size <= STRAY_SHARE * error.size
+    if is_rare and np.all(error[wrong] <= STRAY_FACTOR * allowed[wrong]):
+        wrong = wrong[:0]
     first = int(np.searchsorted(ends, wrong[0], side="right")) if wrong.size else None
     worst = float(error.max(initial=0))
     problem = None

@@ -26,7 +26,7 @@ RUNS = 3  # ONNX Runtime plans its memory on the first run and uses the plan fro
 _NODE_IN_MESSAGE = re.compile(
     r"""Name:'(.+?)' Status|[Nn]ode,? \("?(.+?)[")]|node name: (.+?)\)|Node(?:'s)?: ?(\S+)"""  # ORT
     r"""|#\d+ "(.+?)"|Building node (\S+)"""  # tract
-    r"""|with (?:friendly_)?name '(.+?)'|<Node\(\w+\): (.+?)>"""  # OpenVINO
+    r"""|with (?:friendly_)?name '(.+?)'|<Node\(\w+\): (.+?)>|Operation name: (\S+)"""  # OpenVINO
 )
 
 

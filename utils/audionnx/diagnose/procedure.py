@@ -225,6 +225,8 @@ def _check_result(case: Case) -> Diagnosis:
         if level < case.tolerance:
             case.tolerance = level
             notes.append("The model magnifies rounding or is random, so the comparison was loose.")
+        if level < 0:
+            notes.append("It showed only that the shapes agree. Compare spectrograms, or listen.")
     symptom = case.symptom(case)
     if symptom == "runs differ":
         return runtime_faults.second_run(case)
@@ -237,7 +239,7 @@ def _check_result(case: Case) -> Diagnosis:
         return Diagnosis("unknown", cause, "Try a shorter input.", certain=False)
     if not case.reference.runs:
         notes.append("ONNX Runtime cannot load the model, so there was nothing to compare with.")
-    return Diagnosis("ok", evidence=notes)
+    return Diagnosis("ok", evidence=notes, certain=case.tolerance >= 0)
 
 
 def _empty_result(case: Case) -> Diagnosis | None:

@@ -87,6 +87,7 @@ class Diagnosis(Report):
 
     def blocks(self) -> Iterator[Block]:
         verdict = f"fails at the {self.stage} stage" if not self.ok else "ok"
+        verdict += " (not certain)" if self.ok and not self.certain else ""
         lines = {
             "Verdict": f"{verdict} in {self.runtime}",
             "Runtime's words": gist(self.message),

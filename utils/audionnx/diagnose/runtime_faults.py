@@ -141,8 +141,8 @@ def refusal(case: Case) -> Diagnosis:
     assert failure
     step = case.named[-1] if case.named else locate(case)
     is_sound = case.trace.complete and not case.trace.failures
-    if step and is_sound and (earlier := _earlier_mistake(case, step)):
-        return earlier
+    if step and is_sound and (known := _earlier_mistake(case, step) or _known_quirk(case, step)):
+        return known
     place = f"at {mention(step)}" if step else "on this model"
     fix = f"Try audionnx.rewrite(model, {case.runtime.partition('==')[0]!r}). {_REPORT}"
     found = Diagnosis("refused", fix=fix, failing_node=step.name if step else None, certain=False)
@@ -192,6 +192,34 @@ def _earlier_mistake(case: Case, step: Step) -> Diagnosis | None:
     hops = map(Hop.of, reversed(path_to(start, upstream))) if start else found.trail
     trail = [*hops, Hop.of(step)]
     return found.but(found.cause, kind="refused", cause=cause, failing_node=step.name, trail=trail)
+
+
+def _known_quirk(case: Case, step: Step) -> Diagnosis | None:
+    """One of `rewrite`'s rules gets the runtime past the node, or says what it would need."""
+    from audionnx.rewrite import rules  # slow to import
+
+    if case.outcome.failure and case.outcome.failure.kind == "crash":
+        return None
+    cause = f"{case.runtime} refuses the way that {mention(step)} is written."
+    advice = f"Use audionnx.rewrite(model, {case.runtime.partition('==')[0]!r}, feeds)."
+    found = at(step, "refused", cause, advice).but(*_operands(step), notebook=notebook_for(step.op))
+    doubtful = None
+    for rule in (getattr(rules, name) for name in rules.__all__):
+        if step.op not in rule.operators:
+            continue
+        result = rule(case.model)
+        for blocker in (blocker for blocker in result.remaining if blocker.node == step.name):
+            need = blocker.reason.removeprefix(f"{rule.name}: ")
+            doubtful = found.but(fix=f"{advice} It may decline, as {need}.", certain=False)
+        if not any(step.name in change.nodes for change in result.applied):
+            continue
+        after, seen = case.but(model=result.model), "it runs"
+        if after.outcome.failure:
+            if not after.named or after.named[-1].name == step.name:
+                continue
+            seen = f"it stops at {mention(after.named[-1])} instead"
+        return found.but(f"After the rule {rule.name} {seen}.", fix=f"{advice} {rule.summary}")
+    return doubtful
 
 
 def wrong_result(case: Case) -> Diagnosis:

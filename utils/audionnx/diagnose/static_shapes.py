@@ -202,5 +202,7 @@ def needs_facts(case: Case) -> Diagnosis | None:
         f"known as {specs[origin]}."
     )
     fix = f"Give it the input facts: audionnx.fix_inputs(model, {facts})."
+    if after.outcome.failure:
+        fix += " That is not enough here, so try audionnx.rewrite too, with and without them."
     trail = [Hop.of(v) for v in path_to(upstream[0], found)[::-1]] if upstream else []
     return Diagnosis("needs_facts", cause, fix, origin, trail=trail, evidence=[seen])

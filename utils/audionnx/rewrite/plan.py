@@ -21,7 +21,7 @@ from audionnx.runtimes.protocol import check_runtime
 Step = Callable[[onnx.ModelProto], Rewritten]
 
 _EVERYWHERE = [rules.repeated_axes, rules.complex_pairs, rules.index_types, rules.stft, rules.dft]
-_QUIRKS = [rules.ranks, rules.defaults, rules.auto_pad]
+_QUIRKS = [rules.ranks, rules.defaults, rules.auto_pad, rules.squeeze_axes]
 _LOOPS = [rules.sequences, rules.duration_expansion]
 # These change what a file computes, to what TensorFlow computes.
 _CONVERTER_FAULTS = [rules.ceil_division, rules.transposed_padding]
@@ -134,6 +134,7 @@ def _report(result: Rewritten, original: onnx.ModelProto, target: str) -> Rewrit
 def _blocker(check: Check, model: onnx.ModelProto) -> Blocker:
     """The target's complaint, at the node that it names."""
     quoted = set(re.findall(r"""(?=["']([^"']+)["'])""", check.detail))
+    quoted.update(re.findall(r"(?:Building node|Operation name:) (\S+)", check.detail))
     for node in all_nodes(model) if check.verdict == "fails" else ():
         if (name := node.name or node.output[0]) in quoted:
             return Blocker(name, node.op_type, check.detail)

@@ -23,6 +23,7 @@ from audionnx.rewrite.rules.repeated_axes import repeated_axes
 from audionnx.rewrite.rules.sequences import sequences
 from audionnx.rewrite.rules.shape_arithmetic import shape_arithmetic
 from audionnx.rewrite.rules.shared_range import shared_range
+from audionnx.rewrite.rules.squeeze_axes import squeeze_axes
 from audionnx.rewrite.rules.stft import stft
 from audionnx.rewrite.rules.transposed_padding import transposed_padding
 
@@ -50,6 +51,7 @@ __all__ = [
     "sequences",
     "shape_arithmetic",
     "shared_range",
+    "squeeze_axes",
     "stft",
     "transposed_padding",
 ]
