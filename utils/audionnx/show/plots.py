@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from audionnx.report import Block, Report, Table
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. RED marks what is wrong.
-BLUE, ORANGE, GREEN, RED, PURPLE = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7"
+BLUE, ORANGE, GREEN, RED, PURPLE = "#0072B2", "#E69F00", "#009E73", "#c62828", "#CC79A7"
 GREY = "#999999"
 WIDTH_INCHES = 9.0
 
