@@ -26,7 +26,7 @@ _PUBLIC = {
         "load_vectors",
         "record_vectors",
     ],
-    "diagnose": ["diagnose"],
+    "diagnose": ["break_at", "diagnose", "replay", "reproducer"],
     "errors": [
         "AudionnxError",
         "AudioError",

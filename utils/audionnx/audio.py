@@ -57,6 +57,13 @@ def load_audio(path: PathLike, sample_rate: int = 16000) -> Audio:
 
 def as_audio(samples: ArrayLike, name: str = "The audio") -> Audio:
     """`samples` as a flat float32 array. Refuses what a model would silently misread."""
+    if not isinstance(samples, np.ndarray):
+        if isinstance(samples, str) or hasattr(samples, "__fspath__"):
+            raise AudioError(f"{name} is a path. Read the file with load_audio first.")
+        if isinstance(samples, bytes | bytearray):
+            raise AudioError(
+                f"{name} is raw bytes. For 16-bit PCM, pass np.frombuffer(data, '<i2') / 32768."
+            )
     array = np.asarray(samples)
     if array.dtype.kind != "f":
         raise AudioError(

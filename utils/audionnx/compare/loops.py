@@ -48,6 +48,7 @@ def check_loop(
     output: str | None = None,
     state: Mapping[str, str] | None = None,
     constants: Feeds | None = None,
+    initial: Feeds | None = None,
     rtol: float = 1e-3,
     atol: float | None = None,
 ) -> LoopCheck:
@@ -56,7 +57,9 @@ def check_loop(
     `chunks` are the correct feeds of each step, context included: dicts, or arrays if the model
     takes one input. `output` says which output you collected (default: the first).
     """
-    stream = Stream(model, state=state, constants=constants)
+    stream = Stream(model, state=state, constants=constants, initial=initial)
+    if isinstance(chunks, np.ndarray) and chunks.ndim == 1 and len(chunks) > len(results):
+        raise InputError("chunks is one flat recording. Cut it into feeds with split_chunks.")
     first_input = next(iter(stream.wiring.fed), "")
     feeds = [stream.wiring.check(c if isinstance(c, Mapping) else {first_input: c}) for c in chunks]
     if not feeds or not len(results):

@@ -25,7 +25,7 @@ from audionnx.progress import progress
 from audionnx.report import Block, Field, Report, Table
 from audionnx.runtimes.child import TIMEOUT_SECONDS, ChildSession, Options
 from audionnx.runtimes.protocol import RUNTIMES, check_runtime
-from audionnx.stream.stateful import Wiring
+from audionnx.stream.wiring import Wiring
 
 TIMING_ROUNDS, TIMING_SECONDS = 10, 1.0
 

@@ -19,7 +19,7 @@ from audionnx.graph.signature import Arrays, Feeds
 from audionnx.progress import progress
 from audionnx.report import Block, Field, Report, Table
 from audionnx.runtimes.child import ChildSession
-from audionnx.stream.stateful import Wiring
+from audionnx.stream.wiring import Wiring
 
 FORMAT = "audionnx-vectors"
 GROUPS = ("inputs", "state_before", "outputs", "state_after")

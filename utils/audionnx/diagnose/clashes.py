@@ -40,14 +40,20 @@ def baked(case: Case, chain: list[Size], goal: tuple[Size, int] | None, misfit: 
             f"{sentence(constant)} holds a size, {chain[0].number}, that does not fit: {misfit}."
         )
         return traced("baked_size", cause, "Replace it with the true size.", values_of(chain))
-    search = Lengths(case, lineage(goal[0])[-1])
+    source = lineage(goal[0])
+    search = Lengths(case, source[-1])
+    length = search.reaching(*goal)
+    if length is None and (length := search.nearby()) and search.is_periodic(length):
+        cause = f"The length of {mention(source[-1].value)} does not divide evenly: {misfit}."
+        found = traced("wrong_length", cause, "Pad or cut it.", values_of(source))
+        return search.advise(found, length)
     cause = (
         f"The size {chain[0].number} is baked into {constant}, as happens in tracing, although "
         f"it should follow the input: {misfit}."
     )
     fix = "Export again with a dynamic axis, so that this size is -1 or comes from Shape."
     found = traced("baked_size", cause, fix, values_of(chain))
-    return search.advise(found, search.reaching(*goal))
+    return search.advise(found, length)
 
 
 def _pairs(step: Step) -> Iterator[tuple[Size, Size, int]]:
@@ -130,7 +136,7 @@ def _against_constant(
     search = Lengths(case, end)
     is_cropped = any(v.step and v.step.op == "Slice" for v in values_of(fixed))
     is_weight = step.op != "Concat" and not _BROADCASTING.fullmatch(step.op)
-    is_weight |= sum(size > 1 for size in table.value.shape) == 1
+    is_weight |= sum(size > 1 for size in table.value.shape) == 1 and not search.is_time
     is_as_fed = end.value.is_input and end.is_axis and end.number == free[0].number
     if is_as_fed and is_weight and not is_cropped:
         cause = (
@@ -149,11 +155,8 @@ def _against_constant(
             f"The input is too long for {held}: Slice stops at its end without a word, so {meets}."
         )
     else:
-        kind, fix = (
-            "wrong_length",
-            "Pad or cut the input to the length that the model was made for.",
-        )
-        cause = f"Only one length suits {held}: {meets}."
+        kind, fix = "baked_size", "Pad or cut the input, or export again with a dynamic length."
+        cause = f"Only one length suits {held}, as happens in tracing: {meets}."
     return search.advise(
         traced(kind, cause, fix, values_of(fixed)), search.reaching(free[0], wanted)
     )

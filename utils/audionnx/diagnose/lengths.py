@@ -9,6 +9,7 @@ import numpy as np
 from audionnx.diagnose.case import Case
 from audionnx.diagnose.lineage import Size
 from audionnx.diagnose.result import Diagnosis
+from audionnx.graph.feeds import is_state
 from audionnx.graph.signature import Arrays, input_specs
 from audionnx.runtimes.trace import Trace
 
@@ -38,6 +39,17 @@ class Lengths:
         self._works = {self.length: False}
         self._start = time.monotonic()
 
+    @property
+    def is_time(self) -> bool:
+        """The axis is its input's only free one, the batch aside, so it can hardly be features."""
+        return self.axis is not None and all(
+            axis in (0, self.axis[1]) for name, axis in self._free if name == self.axis[0]
+        )
+
+    def is_periodic(self, length: int) -> bool:
+        """Twice a length that works works too, so the model is not tied to one."""
+        return 2 * length <= LONGEST and self._is_good(2 * length)
+
     def advise(self, diagnosis: Diagnosis, length: int | None) -> Diagnosis:
         """`diagnosis`, with the length that was found added to its fix."""
         if length is None or self.axis is None:
@@ -47,6 +59,8 @@ class Lengths:
             f"The nearest length found to work is {length} on axis {self.axis[1]} of "
             f"{self.axis[0]!r}, which has {self.length}."
         )
+        if any(map(is_state, input_specs(self.case.model).values())):
+            advice += " But a streaming model may be right only at its makers' chunk size."
         return diagnosis.but(fix=f"{diagnosis.fix} {advice}", nearest_length=length)
 
     def longer(self) -> int | None:

@@ -115,7 +115,10 @@ def _first_bad_number(case: Case, path: list[Value], effect: str) -> Diagnosis:
     ):
         cause = f"{sentence(mention(moved[-1]))} is {contents(moved[-1])}, so {cause}"
         return traced("not_finite", cause, f"Check {moved[-1].name!r} first.", path + moved)
-    ranges = [f"{v.name!r} ({v.low:.3g} to {v.high:.3g})" for v in first.parents]
+    ranges = [
+        f"{v.name!r} ({f'{v.low:.3g} to {v.high:.3g}' if v.finite else contents(v)})"
+        for v in first.parents
+    ]
     seen = [f"Its inputs were {' and '.join(ranges)}."]
     return traced("not_finite", sentence(cause), fix, path, evidence=seen)
 

@@ -1,25 +1,27 @@
 """`diagnose`: try the model, then ask each rule that suits the way in which it failed."""
 
-from collections.abc import Mapping
+import re
 
 import numpy as np
 import onnx
 
-from audionnx.diagnose import loading, numbers, runtime_faults, shapes, static_shapes
+from audionnx.diagnose import feeding, loading, numbers, runtime_faults, shapes, static_shapes
 from audionnx.diagnose.capture import Tracer, ancestry, with_noise
 from audionnx.diagnose.case import Case, agreement
 from audionnx.diagnose.lineage import Size, lineage
 from audionnx.diagnose.result import NOTEBOOKS, Diagnosis, Hop, gist
 from audionnx.errors import InputError, ModelFileError
-from audionnx.graph.feeds import is_state, plausible_feeds
+from audionnx.graph.feeds import plausible_feeds
 from audionnx.graph.load import ModelLike, as_model
 from audionnx.graph.randomness import noise_as_inputs
-from audionnx.graph.signature import Feeds, input_specs, model_feeds
+from audionnx.graph.signature import Feeds, model_feeds
+from audionnx.graph.walk import all_nodes
 from audionnx.report import shape_text
 from audionnx.runtimes.child import Options
 from audionnx.runtimes.protocol import check_runtime
 
 TIMEOUT_SECONDS = 60.0
+SHORT = 8  # a length that fits any table of positions
 # Other feeds might not show these faults.
 _FEED_DEPENDENT = {"bad_size", "branches", "hang", "index", "not_finite", "too_long", "too_short"}
 _FEED_DEPENDENT |= {"unknown", "wrong_feed", "wrong_length", "wrong_value"}
@@ -42,73 +44,36 @@ def diagnose(
     check_runtime(runtime)
     if not 0 < timeout < 1e6:
         raise InputError(f"timeout must be a positive number of seconds, not {timeout}.")
-    found = _diagnose(model, feeds, runtime, options or {}, timeout)
+    try:
+        proto = as_model(model)
+    except (ModelFileError, FileNotFoundError) as error:
+        cause, _, fix = str(error).rpartition(". ")
+        origin = getattr(error, "tensor", None)
+        found = Diagnosis("bad_file", f"{cause}.", fix, origin, stage="file")
+    else:
+        found = _diagnose(proto, feeds, runtime, options or {}, timeout)
+        if re.search("[Ee]xport.* dynamic", found.fix) and _is_dynamo_recurrent(proto):
+            hint = "PyTorch keeps an LSTM's or a GRU's length open only with dynamo=False."
+            found = found.but(fix=f"{found.fix} {hint}", notebook="04_export_and_stream_a_gru")
     notebook = found.notebook or NOTEBOOKS.get(found.kind)
     return found.but(runtime=runtime, notebook=notebook and f"{notebook}.ipynb")
 
 
+def _is_dynamo_recurrent(model: onnx.ModelProto) -> bool:
+    is_dynamo = model.producer_name == "pytorch" and model.ir_version >= 10
+    return is_dynamo and any(node.op_type in ("GRU", "LSTM") for node in all_nodes(model))
+
+
 def _diagnose(
-    model: ModelLike, feeds: Feeds | None, runtime: str, options: Options, timeout: float
+    model: onnx.ModelProto, feeds: Feeds | None, runtime: str, options: Options, timeout: float
 ) -> Diagnosis:
-    try:
-        model = as_model(model)
-    except (ModelFileError, FileNotFoundError) as error:
-        cause, _, fix = str(error).rpartition(". ")
-        origin = getattr(error, "tensor", None)
-        return Diagnosis("bad_file", f"{cause}.", fix, origin, stage="file")
-    if feeds is not None and (found := _wrong_feed(model, feeds)):
+    if feeds is not None and (found := feeding.wrong_feed(model, feeds)):
         return found.but(stage="feed")
     arrays = plausible_feeds(model) if feeds is None else model_feeds(model, feeds)
     with Tracer(model, 2 * timeout + 15) as tracer:
         case = Case(model, arrays, runtime, options, timeout, tracer)
-        return _examine(case) if feeds is not None else _examine_made_up(case)
-
-
-def _wrong_feed(model: onnx.ModelProto, feeds: Feeds) -> Diagnosis | None:
-    if not isinstance(feeds, Mapping):
-        model_feeds(model, feeds)  # raises: this is a mistake in the call, not a fault to find
-    specs, required = input_specs(model, optional=True), input_specs(model)
-    missing = [name for name in required if name not in feeds]
-    unknown = [name for name in feeds if name not in specs]
-    problems = []
-    for name in (name for name in specs if name in feeds):
-        try:
-            specs[name].accept(feeds[name])
-        except ValueError as error:
-            problems.append((name, str(error)))
-    evidence = [text for _, text in problems]
-    if missing or unknown:
-        faults = [f"lack {', '.join(map(repr, missing))}"] if missing else []
-        faults += [f"have {', '.join(map(repr, unknown))}, which the model does not take"] * bool(
-            unknown
-        )
-        listed = ", ".join(f"{spec.name!r} ({spec})" for spec in required.values())
-        fix = f"Feed exactly these: {listed or 'nothing'}."
-        kind = "wrong_feed"
-        if any(is_state(specs[name]) for name in missing):
-            kind, fix = "wrong_state", f"{fix} State starts as zeros; then carry it between calls."
-        cause = f"The feeds {' and '.join(faults)}."
-        return Diagnosis(kind, cause, fix, str((missing + unknown)[0]), evidence=evidence)
-    if not problems:
-        return None
-    name, text = problems[0]
-    cause, _, fix = text.partition(". ")
-    found = Diagnosis("wrong_feed", f"{cause.rstrip('.')}.", fix, name, evidence=evidence[1:])
-    if fix or "must have" not in text:
-        return found.but(fix=fix or f"Feed {specs[name]}.")
-    given, wanted = np.shape(feeds[name]), specs[name].shape or ()
-    fix = f"Feed {shape_text(wanted)}: add or drop the batch axis, and mix stereo down to mono."
-    if len(given) != len(wanted):
-        return found.but(fix=fix)
-    sizes = [
-        size
-        for size, got in zip(wanted, given, strict=True)
-        if isinstance(size, int) and size != got
-    ]
-    if len(sizes) > 1 or is_state(specs[name]):
-        return found.but(fix=f"Feed {shape_text(wanted)}. Check the order of the axes too.")
-    fix = f"Pad, cut or chunk it to {sizes[0]}, or export the model again with that axis dynamic."
-    return found.but(fix=fix, nearest_length=sizes[0])
+        found = _examine(case) if feeds is not None else _examine_made_up(case)
+    return found.but(*feeding.scale_notes(arrays))
 
 
 def _examine_made_up(case: Case) -> Diagnosis:
@@ -117,16 +82,24 @@ def _examine_made_up(case: Case) -> Diagnosis:
     if found.kind in _FEED_DEPENDENT and case.outcome.loaded:
         floats = {name: a for name, a in case.feeds.items() if a.dtype.kind == "f"}
         positive = {name: np.array(abs(a) + 0.01, a.dtype) for name, a in floats.items()}
-        other = case.but(feeds=case.working_feeds or case.feeds | positive, working_feeds=None)
-        if found.kind != "hang" and (again := _examine(other)).kind not in _FEED_DEPENDENT:
-            notes = [f"The first made-up feeds failed, and these do not. {found.cause}"]
-            case, found = other, again
+        others = [case.working_feeds or case.feeds | positive, plausible_feeds(case.model, SHORT)]
+        for feeds in others * (found.kind != "hang"):
+            other = case.but(feeds=feeds, working_feeds=None)
+            if (again := _examine(other)).kind not in _FEED_DEPENDENT:
+                notes = [f"The first made-up feeds failed, and these do not. {found.cause}"]
+                case, found = other, again
+                break
         else:
             found = found.but(
                 cause=f"The made-up feeds may be all that is wrong. With them: {found.cause}",
                 fix=f"Diagnose again with real feeds. If they fail too: {found.fix}",
                 certain=False,
             )
+    if found.kind == "needs_facts":
+        found = found.but(
+            fix=f"{found.fix} These sizes are made up. Put in those that its makers' code feeds "
+            "it: a wrong size can run, and give wrong answers."
+        )
     listed = ", ".join(f"{name!r} {shape_text(array.shape)}" for name, array in case.feeds.items())
     return found.but(
         f"No feeds were given, so these were made up: {listed}.", *notes, made_up_feeds=True

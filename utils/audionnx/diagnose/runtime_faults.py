@@ -32,7 +32,7 @@ _RULES = (
     "MatMul_BatchNormalization_Fusion NoopElimination NotWhereFusion Pad_Fusion "
     "PreShapeNodeElimination ReluQuantRewrite UnsqueezeElimination"
 )
-_REPORT = "Send its makers the files that audionnx.diagnose.reproducer writes."
+_REPORT = "Send its makers the files that audionnx.reproducer writes."
 
 
 def _is_cured(case: Case, **options: object) -> bool:

@@ -85,6 +85,12 @@ def bad_size(case: Case, size: Size, effect: str) -> Diagnosis:
         cause = f"{sentence(mention(end.value))} is {kind.replace('_', ' ')}: it leads to {what}."
         return search.advise(traced(kind, cause, fix, path), length)
     back, certain = case.back_to_input(end.value)
+    # Several inputs may meet in the arithmetic, such as ids and a speed. Ask which one cures it.
+    start = max((place + 1 for place, link in enumerate(chain) if link.is_axis), default=0)
+    if start < len(chain):
+        other, is_cure = case.back_to_input(chain[start].value)
+        if is_cure and other[-1].is_input and other[-1] is not back[-1]:
+            path, back, certain = path[:start], other, True
     held = f" ({contents(back[-1])})" if contents(back[-1]) else ""
     cause = f"The values of {mention(back[-1])}{held} lead to {what}."
     fix = "Check for such values before the call, or clamp the size in the model."
@@ -127,6 +133,8 @@ def _too_short(case: Case, step: Step) -> Diagnosis | None:
             needs = f"{mention(step)} needs at least {least}"
             if not (chain[-1].value.is_input and chain[-1].is_axis):
                 return bad_size(case, chain[0], needs)
+            if turned := _transposed(case, chain):
+                return turned
             search = Lengths(case, chain[-1])
             cause = (
                 f"{sentence(mention(chain[-1].value))} is too short: its length of "
@@ -135,6 +143,27 @@ def _too_short(case: Case, step: Step) -> Diagnosis | None:
             found = traced("too_short", cause, "Pad it.", values_of(chain))
             return search.advise(found, search.longer())
     return None
+
+
+def _transposed(case: Case, chain: list[Size]) -> Diagnosis | None:
+    """Audio that seems one sample long, because its samples lie along the batch axis."""
+    end = chain[-1]
+    array, spec = case.feeds[end.value.name], input_specs(case.model)[end.value.name]
+    longest = array.shape.index(max(array.shape))
+    if (
+        end.number > 2
+        or max(array.shape) < 64
+        or isinstance((spec.shape or array.shape)[longest], int)
+    ):
+        return None
+    turned = array.swapaxes(end.index, longest).copy()
+    if not case.works(case.feeds | {spec.name: turned}):
+        return None
+    cause = (
+        f"Input {spec.name!r} has its axes in the wrong order: time belongs on axis {end.index}."
+    )
+    fix = f"Swap its axes {longest} and {end.index}: {shape_text(turned.shape)} works."
+    return traced("wrong_feed", cause, fix, values_of(chain))
 
 
 def _reshape(case: Case, step: Step) -> Diagnosis | None:
@@ -241,7 +270,7 @@ def _by_experiment(case: Case, step: Step) -> Diagnosis | None:
         value = case.values[name]
         held = f" ({contents(value)})" if contents(value) else ""
         cause = f"The values of input {name!r}{held} make {mention(step)} fail; ordinary ones work."
-        fix = f"Give {name!r} the values that the model's makers give it."
+        fix = f"Give {name!r} a value that its makers use, and make the other feeds suit it."
         return traced(
             "wrong_value", cause, fix, path_to(value, found) if name in inputs else [value]
         )
@@ -252,6 +281,9 @@ def _by_experiment(case: Case, step: Step) -> Diagnosis | None:
     length = length or search.shorter() or search.longer()
     if length is None:
         return None
-    cause = f"{sentence(mention(step))} fails at this length of input {search.axis[0]!r}."
+    cause = (
+        f"At this length of input {search.axis[0]!r}, {mention(step)} gets "
+        f"{shape_text(getattr(step.input(0), 'shape', None))} and fails: {gist(step.error)}"
+    )
     path = path_to(inputs[search.axis[0]], found)
     return search.advise(traced("wrong_length", cause, "Pad, cut or chunk it.", path), length)

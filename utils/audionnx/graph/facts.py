@@ -4,6 +4,7 @@ import numbers
 import re
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -59,7 +60,7 @@ def fix_inputs(
         facts += [f"{name!r} = {value}" for name, value in constants.items() if value.size == 1]
         raise InputError(
             f"The model cannot work with {', '.join(facts)}: {conflict}. "
-            "Give the shapes and values that its makers' own code feeds it.",
+            "Give the shapes and values that its makers' own code feeds it, or ask diagnose why.",
             next(iter(shapes | values)),
         )
     return without_inner_shapes(edited, output_specs(original))
@@ -186,6 +187,11 @@ def _misfit(node: ir.Node) -> str | None:
                 needed = (taps - 1) * dilations[axis] + 1 - pads[axis] - pads[axis + axes]
                 if size < needed:
                     return f"it is too short, as {size} steps arrive where {needed} are needed"
+    if node.op_type == "Reshape" and (target := node.inputs[1]) and target.const_value is not None:
+        asked, given = target.const_value.numpy().tolist(), shapes[0]
+        is_known = given and all(isinstance(size, int) and size > 0 for size in [*given, *asked])
+        if is_known and np.prod(np.array(given)) != np.prod(asked):
+            return f"{shape_text(given)} cannot take the shape {shape_text(asked)}"
     if node.op_type in ("LSTM", "GRU", "RNN"):
         axis = 1 - node.attributes.get_int("layout", 0)
         batches = [shape[axis] for shape in [shapes[0], *shapes[5:7]] if len(shape) == 3]

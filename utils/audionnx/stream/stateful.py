@@ -1,6 +1,7 @@
 """Run any stateful model one chunk at a time. See notebooks 03 and 05."""
 
 import math
+import warnings
 from collections.abc import Mapping
 
 import numpy as np
@@ -14,70 +15,14 @@ from audionnx.graph.signature import (
     Feeds,
     TensorSpec,
     check_feeds,
-    check_names,
-    input_specs,
 )
-from audionnx.graph.state import checked_state
+from audionnx.graph.walk import all_nodes
 from audionnx.runtimes.child import ChildSession, Options
 from audionnx.runtimes.protocol import RUNTIMES, Session
 from audionnx.runtimes.run import open_in_process
 from audionnx.stream.binding import BoundSteps
 from audionnx.stream.saved import Resumable
-
-
-class Wiring:
-    """Which inputs of a model are fed, which are constant and which are carried."""
-
-    def __init__(
-        self,
-        model: onnx.ModelProto,
-        state: Mapping[str, str] | None,
-        constants: Feeds | None,
-        initial: Feeds | None = None,
-    ) -> None:
-        specs = input_specs(model, optional=True)
-        self.state = checked_state(model, state)
-        self.carried = {name: specs[name] for name in self.state}
-        check_names(constants or {}, {n: s for n, s in specs.items() if n not in self.state})
-        check_names(initial or {}, self.carried)
-        self.constants = {n: specs[n].accept(v).copy() for n, v in (constants or {}).items()}
-        self.initial = {n: specs[n].accept(v).copy() for n, v in (initial or {}).items()}
-        taken = self.state.keys() | self.constants.keys()
-        self.fed = {name: spec for name, spec in input_specs(model).items() if name not in taken}
-
-    def check(self, feeds: Feeds) -> Arrays:
-        """One step's feeds as safe arrays. A NaN would stay in the state for good."""
-        try:
-            arrays = check_feeds(feeds, self.fed)
-        except InputError as error:
-            if error.name in self.state or error.name in self.constants:
-                raise InputError(
-                    f"The stream supplies {error.name!r} itself. Feed only {[*self.fed]}.",
-                    error.name,
-                ) from None
-            raise
-        for name, array in arrays.items():
-            # The dot product is the quickest first look, but it can overflow.
-            suspect = array.dtype.kind == "f" and not math.isfinite(np.vdot(array, array))
-            if suspect and not np.isfinite(array).all():
-                raise InputError(f"Input {name!r} holds NaN or Inf. Repair or drop it.", name)
-        return arrays
-
-    def first_state(self, feeds: Arrays) -> Arrays:
-        """Zeros, unless given. An open axis takes its size from the feeds, or is 1."""
-        sizes: dict[object, int] = {}
-        for name, spec in self.fed.items():
-            for axis, size in enumerate(spec.shape or ()):
-                if isinstance(size, str) or (size is None and axis == 0):
-                    sizes.setdefault(size, feeds[name].shape[axis])
-        state = dict(self.initial)
-        for name, spec in self.carried.items():
-            if name not in state:
-                if spec.shape is None:
-                    raise InputError(f"State {name!r} has no declared shape. Pass initial=.", name)
-                shape = [s if isinstance(s, int) else sizes.get(s, 1) for s in spec.shape]
-                state[name] = np.zeros(shape, spec.dtype)
-        return state
+from audionnx.stream.wiring import Wiring
 
 
 class Stream(Resumable):
@@ -108,6 +53,8 @@ class Stream(Resumable):
         self._model.CopyFrom(as_model(model))
         self.runtime = runtime
         self.wiring = Wiring(self._model, state, constants, initial)
+        if state is None and not self.wiring.state:
+            _warn_of_hidden_state(self._model)
         self.identity = f"Stream of model {fingerprint(self._model)}"
         self._options = {**({"threads": 1} if runtime == "onnxruntime" else {}), **(options or {})}
         self._smallest_tried = 0 if trusted else math.inf
@@ -144,6 +91,8 @@ class Stream(Resumable):
         except Exception as error:
             raise RuntimeFailure(self.runtime, "run", str(error)) from error
         following = {name: results[made] for name, made in self.wiring.state.items()}
+        if self._state is None:
+            self._warn_of_guessed_sizes(state, following)
         outputs = {n: v for n, v in results.items() if n not in self.wiring.state.values()}
         self._bind_if_steady(feeds, outputs, following)
         self._state = following
@@ -161,6 +110,19 @@ class Stream(Resumable):
     def restore(self, snapshot: Arrays) -> None:
         state = check_feeds(snapshot, self.wiring.carried) if len(snapshot) else {}
         self._state, self._bound = {n: array.copy() for n, array in state.items()} or None, None
+
+    def _warn_of_guessed_sizes(self, first: Arrays, following: Arrays) -> None:
+        for name, array in first.items():
+            if (
+                array.size
+                and name not in self.wiring.initial
+                and array.size != following[name].size
+            ):
+                warnings.warn(
+                    f"State {name!r} started as zeros of shape {list(array.shape)}, a guess, and "
+                    f"came back as {list(following[name].shape)}. Pass its true start in initial=.",
+                    stacklevel=4,
+                )
 
     def _open(self, feeds: Arrays, size: int) -> Session:
         # Input that is too short is what crashes runtimes, so each new minimum is tried too.
@@ -198,3 +160,13 @@ class Stream(Resumable):
                 session, feeds | self._constants, outputs, state, self.wiring.state
             )
         self._last_shapes = shapes
+
+
+def _warn_of_hidden_state(model: onnx.ModelProto) -> None:
+    for node in (node for node in all_nodes(model) if node.op_type in ("GRU", "LSTM", "RNN")):
+        warnings.warn(
+            f"The model has no state input, so its {node.op_type} forgets everything between "
+            "steps. Export it with explicit state (notebook 04), or pass state={} if it should.",
+            stacklevel=3,
+        )
+        return

@@ -43,6 +43,10 @@ class StreamingStft(Resumable):
             raise InputError(f"hop must be from 1 to n_fft (half of it if centred), not {hop}.")
         if window is None:
             window = np.sin(np.pi * np.arange(n_fft) / n_fft)
+        if isinstance(window, str) or callable(window):
+            raise InputError(
+                "window must be an array of n_fft values, such as np.hanning(513)[:-1]."
+            )
         self.window = np.asarray(window, np.float32)
         if self.window.shape != (n_fft,):
             raise InputError(f"window must have n_fft = {n_fft} values, not {self.window.shape}.")
@@ -129,6 +133,10 @@ class StreamingStft(Resumable):
         if processed.shape != spectra.shape:
             raise InputError(
                 f"process must return shape {list(spectra.shape)}, not {list(processed.shape)}."
+            )
+        if not np.iscomplexobj(processed) and processed.any():
+            raise InputError(
+                "process returned real numbers, which have no phase. Return spectra * mask."
             )
         sums = np.pad(overlap, [(0, 0), (0, len(frames) * self.hop)])
         weight = self.window**2
