@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 
@@ -126,3 +128,11 @@ def test_a_large_output_may_have_a_few_small_strays(count, error, agree):
     got[:count] += error
     assert difference([wanted], [got]).agree == agree
     assert not difference([wanted], [got], atol=1e-6).agree
+
+
+def test_an_error_that_openvino_swallows_on_one_thread_is_not_agreement():
+    if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("With one core, OpenVINO always swallows it.")
+    model = parse("g (float[N] a, float[M] b) => (float[] y) { y = Add(a, b) }")
+    feeds = {"a": np.ones(3, np.float32), "b": np.ones(4, np.float32)}
+    assert not ax.compare(model, feeds, ["openvino"], repeats=0).agree

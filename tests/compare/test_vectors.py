@@ -134,3 +134,20 @@ def test_the_inventory_is_strict_json_whatever_the_attributes(tmp_path):
     model = parse("g (float[1] x) => (float[1] y) { y = Elu <alpha = inf> (x) }")
     ax.inventory(model).save(tmp_path / "inventory.json")
     assert '"alpha": "Infinity"' in (tmp_path / "inventory.json").read_text()
+
+
+def test_state_is_checked_under_either_name_and_slips_are_explained():
+    model = parse(
+        "g (float[2] x, float[2] h) => (float[2] y, float[2] n) { y = Neg(x) n = Abs(x) }"
+    )
+    x, state = np.float32([1, 2]), {"h": "n"}
+    recorded = ax.record_vectors(model, {"a": [x]}, state=state)
+    assert ax.check_port(recorded, {"a": [{"y": -x, "h": x}]}).ok
+    assert ax.check_port(recorded, {"a": [{"y": -x, "h": 0 * x}]}).tensor == "h"
+    for results in ([{"y": -x}], {"a": [-x]}):
+        with pytest.raises(ax.InputError, match="for each chunk"):
+            ax.check_port(recorded, results)
+    with pytest.raises(ax.InputError, match="list of chunks"):
+        ax.record_vectors(model, {"a": {"x": x}}, state=state)
+    with pytest.raises(ax.InputError, match="name its input"):
+        ax.record_vectors(model, {"a": [x]}, state=state, context=1)

@@ -50,9 +50,8 @@ def test_random_models_are_ok(body, runtime):
     assert ax.diagnose(model, {"x": noise(300)}, runtime).ok
 
 
-@pytest.mark.parametrize("name", ["whole position table", "skip connection"])
-def test_a_length_that_only_made_up_feeds_get_wrong_is_no_fault(name):
-    found = ax.diagnose(FAULTS[name].model)
+def test_a_length_that_only_made_up_feeds_get_wrong_is_no_fault():
+    found = ax.diagnose(FAULTS["skip connection"].model)
     assert found.ok
     assert "The first made-up feeds failed" in found.evidence[-1]
 

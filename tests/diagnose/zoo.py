@@ -136,7 +136,7 @@ FAULTS = {
         clip(500), 335,
     ),
     "whole position table": Fault(
-        "wrong_length", "y", "table", audio("y = Add(f, table)", table=(8, 150)), clip(300), 1208
+        "baked_size", "y", "table", audio("y = Add(f, table)", table=(8, 150)), clip(300), 1208
     ),
     "baked frame count": Fault(
         "baked_size", "y", "c",

@@ -11,7 +11,7 @@ from audionnx.rewrite import plan
 from audionnx.rewrite.check import _score
 from audionnx.rewrite.rule import rule
 from audionnx.runtimes.run import open_in_process
-from helpers import fetched, parse
+from helpers import ROOT, fetched, parse
 
 CASES = Path(__file__).with_name("cases")
 X = {"x": np.float32([1, 2, 3])}
@@ -176,3 +176,23 @@ def test_bad_arguments_fail_at_once():
         ax.rewrite(negate(), "tflite")
     with pytest.raises(ax.InputError, match="no input 'z'"):
         ax.rewrite(negate(), "tract", {"z": X["x"]})
+
+
+def test_feeds_that_give_only_nan_verify_nothing():
+    model = parse("g (float[N] x) => (float[N] y) { y = Abs(x) }")
+    assert not ax.rewrite(model, "tract", {"x": np.full(3, np.nan, np.float32)}).verified
+
+
+def test_the_reference_is_more_exact_than_onnx_runtimes_own_transform():
+    model = parse("g (float[1, 3000, 1] x) => (float[] y) { y = DFT <onesided = 1> (x) }")
+    x = np.random.default_rng(0).standard_normal((1, 3000, 1), np.float32)
+    assert ax.rewrite(model, "tract", {"x": x}).check.snr > 120
+
+
+def test_durations_are_expanded_after_the_lengths_are_fixed_too():
+    folder = ROOT / "tests" / "rewrite" / "cases"
+    model = ax.load_model(folder / "repeat_interleave_loop.onnx")
+    with np.load(folder / "repeat_interleave_loop.npz") as arrays:
+        feeds = {value.name: arrays[value.name] for value in model.graph.input}
+    fixed = ax.fix_inputs(model, {name: array.shape for name, array in feeds.items()})
+    assert ax.rewrite(fixed, "tract", feeds).verified

@@ -137,3 +137,10 @@ def test_only_a_truly_mirrored_basis_is_halved(flaw):
     batched, x = ax.batch_over_time(model), noise(5, 3, 64)
     assert ax.describe(batched).operators["MatMul"] == (1 if flaw else 2)
     np.testing.assert_allclose(ax.run(batched, {"x": x})["y"], x @ weights, atol=1e-5)
+
+
+def test_a_split_of_packed_weights_is_folded():
+    model = parse("""g (float[1, 2] x) => (float[1, 2] y) <float[4] packed = {0, 0, 1, 2}> {
+        zeros, gains = Split <axis = 0> (packed)  a = Add(x, zeros)  y = Mul(a, gains) }""")
+    x = np.arange(6, dtype=np.float32).reshape(3, 1, 2)
+    assert np.array_equal(ax.run(ax.batch_over_time(model), {"x": x})["y"], x * [1, 2])

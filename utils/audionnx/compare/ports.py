@@ -1,5 +1,6 @@
 """Hold a port's results against reference vectors. See notebook 12."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from audionnx.metrics import absolute_error
 from audionnx.report import Block, Field, Report, shape_text
 
 FORMAT = "audionnx-port-results"
+USAGE = "check_port takes the vectors, then {case: [{output name: array} for each chunk]}."
 Results = Mapping[str, Sequence[Mapping[str, Any]]]
 
 
@@ -50,6 +52,9 @@ def check_port(
     Every case, chunk and non-state output must be there. State outputs are checked where given.
     `rtol` and `atol` replace the tolerances in the vectors.
     """
+    for argument, kind in ((vectors, Vectors), (results, Mapping)):
+        if not isinstance(argument, kind | str | os.PathLike):
+            raise InputError(USAGE)
     if not isinstance(vectors, Vectors):
         vectors = load_vectors(vectors)
     if not isinstance(results, Mapping):
@@ -59,8 +64,12 @@ def check_port(
     for name, case in vectors.cases.items():
         chunks = results.get(name, [])
         for index, (turn, got) in enumerate(zip(case.chunks, chunks, strict=False)):
+            if not isinstance(got, Mapping):
+                raise InputError(USAGE)
             for key, wanted in (turn.outputs | turn.state_after).items():
                 tensor = vectors.state.get(key, key)
+                if tensor not in got and key in got:  # state under its input's name
+                    tensor = key
                 if tensor not in got and key in vectors.state:
                     unchecked += 1
                     continue
@@ -72,7 +81,8 @@ def check_port(
             problem = f"the port gave {len(chunks)} chunks, expected {len(case.chunks)}"
             return PortCheck(problem, name, min(len(chunks), len(case.chunks)))
     note = "; the port gave no state for some chunks, so that was not checked" * bool(unchecked)
-    return PortCheck(f"{tensors} tensors in {len(vectors.cases)} cases are within tolerance{note}")
+    cases = f"{len(vectors.cases)} case{'s' * (len(vectors.cases) > 1)}"
+    return PortCheck(f"{tensors} tensors in {cases} are within tolerance{note}")
 
 
 def _problem(wanted: np.ndarray, given: Any, rtol: float, atol: float) -> str | None:

@@ -171,6 +171,9 @@ def compare(
             entrants.append(_Entrant(row, first_state | noise, wiring.state))
             entrants[-1].open(stack, own, setup, timeout)
         _take_turns(entrants, chunks)
+        survivors = [entrant for entrant in entrants if entrant.row.runs]
+        if wanted is None and len(survivors) == 1:
+            survivors[0].confirm(chunks[0] | first_state)
         if not is_stream:
             _time(entrants, chunks[0], repeats)
 
@@ -223,6 +226,7 @@ class _Entrant:
             self.row.error = getattr(failure, "message", str(failure))
             return
         self._child = stack.enter_context(child)
+        self._model, self._setup = model, setup
         # Another version of the model may have fewer inputs: a bound rate, or its own noise.
         self._inputs = input_specs(model, optional=True).keys()
         self.row.loads = self.row.runs = True
@@ -237,6 +241,16 @@ class _Entrant:
             except RuntimeFailure as failure:
                 self.row.runs, self.row.error = False, failure.message
         return {}, []
+
+    def confirm(self, feeds: Arrays) -> None:
+        """On one thread OpenVINO swallows shape errors, and no other result is there to show it."""
+        if check_runtime(self._setup.runtime) == "openvino":
+            given = self._state | feeds
+            try:
+                with ChildSession(self._model, self._setup.runtime) as child:
+                    child.run({name: given[name] for name in given if name in self._inputs})
+            except RuntimeFailure as failure:
+                self.row.runs, self.row.error = False, failure.message
 
     def step(self, feeds: Arrays) -> None:
         outputs, seconds = self.timed(feeds, 1)

@@ -121,6 +121,10 @@ def record_vectors(
     wiring = Wiring(proto, state, constants)
     if not isinstance(cases, Mapping) or not cases or not all(map(len, cases.values())):
         raise InputError("cases must be a dict of {name: chunks}, with at least one chunk in each.")
+    if any(isinstance(chunks, Mapping) for chunks in cases.values()):
+        raise InputError("Each case must be a list of chunks. For one call, pass [feeds].")
+    if context is not None and not isinstance(context, Mapping):
+        raise InputError(f"context must name its input: {{{next(iter(wiring.fed))!r}: {context}}}.")
     recorded = {}
     total = sum(map(len, cases.values()))
     with ChildSession(proto, runtime) as child, progress("Recording", total, " chunks") as bar:

@@ -105,6 +105,8 @@ def _earlier_number(size: Size, step: Step, data: Value) -> Size | None:
             if index < part.shape[0]:
                 return _number(part, index)
             index -= part.shape[0]
+    if step.op == "Gather" and data.constant and second and not second.constant:
+        return None  # a look-up in a table: the index decides, not the table
     if step.op in ("Gather", "Slice") and len(data.shape) == 1 and second and second.numbers:
         picked = second.numbers[index] if step.op == "Gather" else second.numbers[0] + index
         if (earlier := _number(data, picked)) and earlier.number == size.number:

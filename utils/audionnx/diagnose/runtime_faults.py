@@ -32,7 +32,7 @@ _RULES = (
     "MatMul_BatchNormalization_Fusion NoopElimination NotWhereFusion Pad_Fusion "
     "PreShapeNodeElimination ReluQuantRewrite UnsqueezeElimination"
 )
-_REPORT = "Send its makers the files that audionnx.reproducer writes."
+_REPORT = "Send the runtime's makers the files that audionnx.reproducer writes."
 
 
 def _is_cured(case: Case, **options: object) -> bool:
@@ -144,7 +144,8 @@ def refusal(case: Case) -> Diagnosis:
     if step and is_sound and (known := _earlier_mistake(case, step) or _known_quirk(case, step)):
         return known
     place = f"at {mention(step)}" if step else "on this model"
-    fix = f"Try audionnx.rewrite(model, {case.runtime.partition('==')[0]!r}). {_REPORT}"
+    first_aid = f"Try audionnx.rewrite(model, {case.runtime.partition('==')[0]!r})."
+    fix = f"{first_aid} {_REPORT}"
     found = Diagnosis("refused", fix=fix, failing_node=step.name if step else None, certain=False)
     if step:
         found = found.but(*_operands(step), notebook=notebook_for(step.op))
@@ -168,7 +169,10 @@ def refusal(case: Case) -> Diagnosis:
             if s.problem
         ]
         return found.but(
-            *others[:1], kind="unknown", cause=cause, fix="Run onnx.checker.check_model on it."
+            *others[:1],
+            kind="unknown",
+            cause=cause,
+            fix=f"{first_aid} Run onnx.checker.check_model too.",
         )
     return found.but(cause=cause, origin=found.failing_node)
 

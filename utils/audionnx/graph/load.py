@@ -64,7 +64,9 @@ def as_model(model: ModelLike) -> onnx.ModelProto:
     """The model behind a helper's `model` argument. It may be the caller's own: never edit it."""
     if not isinstance(model, onnx.ModelProto):
         if not isinstance(model, str) and not hasattr(model, "__fspath__"):
-            raise TypeError(f"model must be a path or onnx.ModelProto, not {type(model).__name__}.")
+            hint = " Pass its .model." * isinstance(getattr(model, "model", 0), onnx.ModelProto)
+            kind = type(model).__name__
+            raise TypeError(f"model must be a path or onnx.ModelProto, not {kind}.{hint}")
         return load_model(model)
     if not model.HasField("graph"):
         raise ModelFileError("This ModelProto has no graph. Read the file with load_model(path).")

@@ -195,6 +195,9 @@ class _Flow:
         if node.op_type in RECURRENT and slot in (5, 6):
             if slot - 4 in made_here:
                 yield Evidence.RECURRENT
+            elif last := [v for v in node.outputs[slot - 4 :][:1] if self.later[v]]:
+                if sources & _distances(last, self.later).keys():  # such as a clamped last state
+                    yield Evidence.OLDEST
             elif slot == 5 and 0 in made_here:
                 yield Evidence.OLDEST
         elif node.op_type in ("Scan", "Loop"):

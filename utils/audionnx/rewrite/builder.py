@@ -130,7 +130,7 @@ class Builder:
 
     def constant(self, value: ir.Value | None, meaning: str) -> np.ndarray:
         if (array := self.analysis.constant(value)) is None:
-            raise Declined(f"its {meaning} is not a constant: bind it with fix_inputs(values=...)")
+            raise Declined(f"its {meaning} is not a constant: fix the inputs with fix_inputs")
         return array
 
     def sizes(self, value: ir.Value, meaning: str) -> list[Size]:

@@ -1,6 +1,7 @@
 """Run a rewritten model in its target, and hold it against the original."""
 
 import contextlib
+import copy
 import functools
 import re
 
@@ -16,7 +17,7 @@ from audionnx.rewrite.analysis import Analysis
 from audionnx.rewrite.result import Check
 from audionnx.runtimes.child import ChildSession
 
-# ONNX Runtime's own STFT is good to about 90 dB, and a logarithm after it can cost 30 more.
+# Rounding alone leaves about 130 dB, but a logarithm or a deep network can cost half of that.
 MIN_SNR = 60.0
 _PLAIN = {"graph_optimization_level": "ORT_DISABLE_ALL"}
 
@@ -61,6 +62,9 @@ class Checker:
         against = f"the original in {runtime}{', with the same noise' if noise else ''}"
         scores = {name: _score(expected[name], outputs[name]) for name in expected}
         name = min(scores, key=scores.__getitem__)
+        if scores[name] >= self.min_snr and not any(map(_holds_a_number, expected.values())):
+            advice = "so nothing was compared. Use other feeds."
+            return Check("no reference", f"The original's outputs are empty or NaN, {advice}")
         if scores[name] >= self.min_snr:
             detail = f"In {self.target} its SNR is {self.min_snr:g} dB or more against {against}."
             return Check("matches", detail, scores[name])
@@ -99,14 +103,45 @@ class Checker:
             kind = next(v.type for v in repeatable.graph.input if v.name == drawn[name])
             exposed.graph.output.add(name=name, type=kind)
         # OpenVINO is no witness: it runs several of the constructs rewritten here wrongly.
-        for runtime, options in (("onnxruntime", None), ("onnxruntime", _PLAIN), ("tract", None)):
+        attempts = [(exposed, "onnxruntime", None), (exposed, "onnxruntime", _PLAIN)]
+        if (exact := _with_exact_transforms(exposed)) is not None:
+            attempts.insert(0, (exact, "onnxruntime", None))
+        for model, runtime, options in [*attempts, (exposed, "tract", None)]:
             try:
-                with ChildSession(exposed, runtime, options) as session:
+                with ChildSession(model, runtime, options) as session:
                     outputs = session.run(self.feeds or {})
             except RuntimeFailure:
                 continue
             return runtime, {n: outputs[n] for n in ends}, {n: outputs[n] for n in drawn}
         return None
+
+
+def _with_exact_transforms(model: onnx.ModelProto) -> onnx.ModelProto | None:
+    """The same operators in float64. ONNX Runtime's float32 ones are less exact than our rules."""
+    if not any(node.op_type in ("STFT", "DFT") for node in model.graph.node):
+        return None
+    exact, make = onnx.ModelProto(), onnx.helper.make_node
+    exact.CopyFrom(model)
+    exact.graph.ClearField("node")
+    for node in model.graph.node:
+        if node.op_type not in ("STFT", "DFT"):
+            exact.graph.node.append(node)
+            continue
+        (result,), wide = node.output, copy.deepcopy(node)
+        for slot, name in enumerate(node.input):
+            if name and slot in ((0, 2) if node.op_type == "STFT" else (0,)):  # signal and window
+                wide.input[slot] = f"{result}/wide_{slot}"
+                to = onnx.TensorProto.DOUBLE
+                exact.graph.node.append(make("Cast", [name], [wide.input[slot]], to=to))
+        wide.output[0] = f"{result}/wide"
+        exact.graph.node.extend([wide, make("CastLike", [wide.output[0], node.input[0]], [result])])
+    return exact
+
+
+def _holds_a_number(value: object) -> bool:
+    if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+        return bool(np.isfinite(value).any())
+    return getattr(value, "size", 1) > 0
 
 
 def _declare_noise(model: onnx.ModelProto, sources: dict[str, str], drawn: onnx.ModelProto) -> None:

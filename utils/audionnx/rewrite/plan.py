@@ -123,7 +123,9 @@ def _report(result: Rewritten, original: onnx.ModelProto, target: str) -> Rewrit
     elif result.check.verdict != "not checked":
         remaining = []
     if "tf2onnx" in original.producer_name:
-        for fault in _then(Rewritten(result.model, [], []), _sweep(_CONVERTER_FAULTS)).applied:
+        mended = {change.rule for change in result.applied}
+        unmended = [rule for rule in _CONVERTER_FAULTS if rule.name not in mended]
+        for fault in _then(Rewritten(original, [], []), _sweep(unmended)).applied:
             notes.append(
                 f"At {fault.nodes[0]!r} this file may differ from TensorFlow, in every runtime. "
                 f"If so, apply the rule {fault.rule} (notebook 10)."

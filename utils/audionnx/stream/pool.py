@@ -46,6 +46,8 @@ class StreamPool:
 
     def step(self, feeds: Mapping[Hashable, Feeds]) -> dict[Hashable, Arrays]:
         """Each caller's outputs for its feeds. If this raises, no caller has advanced."""
+        if not isinstance(feeds, Mapping):
+            raise InputError("step takes a dict of {caller: feeds}, for callers that have joined.")
         rows = []
         for caller, given in feeds.items():
             state = self._state_of(caller)

@@ -1,5 +1,6 @@
 """Run any stateful model one chunk at a time. See notebooks 03 and 05."""
 
+import contextlib
 import math
 import warnings
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ import onnx
 from audionnx.errors import InputError, RuntimeFailure
 from audionnx.graph.facts import fix_inputs
 from audionnx.graph.load import ModelLike, as_model, fingerprint
+from audionnx.graph.randomness import is_random
 from audionnx.graph.signature import (
     Arrays,
     Feeds,
@@ -17,6 +19,7 @@ from audionnx.graph.signature import (
     check_feeds,
 )
 from audionnx.graph.walk import all_nodes
+from audionnx.metrics import absolute_error, allowed_error
 from audionnx.runtimes.child import ChildSession, Options
 from audionnx.runtimes.protocol import RUNTIMES, Session
 from audionnx.runtimes.run import open_in_process
@@ -59,6 +62,7 @@ class Stream(Resumable):
         self._options = {**({"threads": 1} if runtime == "onnxruntime" else {}), **(options or {})}
         self._smallest_tried = 0 if trusted else math.inf
         self._session: Session | None = None
+        self._is_fixed = False
         self._constants = self.wiring.constants
         self._state: Arrays | None = None
         self._bound: BoundSteps | None = None
@@ -73,7 +77,14 @@ class Stream(Resumable):
 
     def step(self, feeds: Feeds) -> Arrays:
         """Advance by one chunk. If this raises, the state is as it was."""
-        return self.step_unchecked(self.wiring.check(feeds))
+        try:
+            checked = self.wiring.check(feeds)
+        except InputError as error:
+            if self._is_fixed and "must have size" in str(error):
+                reason = f"{self.runtime} loads this model only with the sizes of its first step."
+                raise InputError(f"{error} {reason} Pad the chunk.", error.name) from None
+            raise
+        return self.step_unchecked(checked)
 
     def step_unchecked(self, feeds: Arrays) -> Arrays:
         """`step` for callers that build their feeds themselves and know them to be right."""
@@ -140,13 +151,22 @@ class Stream(Resumable):
 
     def _try_in_child(self, model: onnx.ModelProto, feeds: Arrays) -> None:
         with ChildSession(model, self.runtime, self._options) as child:
-            child.run(feeds)
+            got = child.run(feeds)
+        has_scan = any(node.op_type == "Scan" for node in all_nodes(model))
+        if self.runtime != "onnxruntime" and has_scan and not is_random(model):
+            with contextlib.suppress(RuntimeFailure), ChildSession(model) as witness:
+                wanted = witness.run(feeds)
+                for name in (name for name in wanted if not _is_close(wanted[name], got[name])):
+                    raise InputError(
+                        f"{self.runtime} runs this model's Scan wrongly: its {name!r} differs from "
+                        "ONNX Runtime's. Use that runtime, or the model before batch_over_time."
+                    )
 
     def _fix_shapes(self, feeds: Arrays) -> None:
         shapes = {name: array.shape for name, array in feeds.items()}
         fixed = fix_inputs(self._model, shapes, self._constants)
         self._try_in_child(fixed, feeds)
-        self._model, self._constants = fixed, {}
+        self._model, self._constants, self._is_fixed = fixed, {}, True
         self.wiring.fed = {n: TensorSpec(n, s.dtype, shapes[n]) for n, s in self.wiring.fed.items()}
 
     def _bind_if_steady(self, feeds: Arrays, outputs: Arrays, state: Arrays) -> None:
@@ -160,6 +180,11 @@ class Stream(Resumable):
                 session, feeds | self._constants, outputs, state, self.wiring.state
             )
         self._last_shapes = shapes
+
+
+def _is_close(wanted: np.ndarray, got: np.ndarray) -> bool:
+    same_shape = np.shape(wanted) == np.shape(got)
+    return same_shape and bool(np.all(absolute_error(wanted, got) <= allowed_error(wanted, 1e-2)))
 
 
 def _warn_of_hidden_state(model: onnx.ModelProto) -> None:

@@ -69,6 +69,8 @@ def _with_static_shapes(model: ir.Model) -> ir.Model:
 
     forget_shapes(model)
     fold(model, everything=True)
+    if _fold_splits(model):
+        fold(model, everything=True)
     if first_open():
         with quiet_libraries():
             infer_symbolic_shapes(model, warn_on_missing=False)
@@ -76,6 +78,25 @@ def _with_static_shapes(model: ir.Model) -> ir.Model:
     if node := first_open():
         raise in_the_way(node, "the size of its result is not the same for every chunk")
     return model
+
+
+def _fold_splits(model: ir.Model) -> bool:
+    """onnxscript leaves a Split of constants, such as attention's packed weights."""
+    folded = False
+    for node in [node for node in model.graph if node.op_type == "Split"]:
+        given = {str(v.name): v.const_value for v in node.inputs if v is not None}
+        feeds = {name: tensor.numpy() for name, tensor in given.items() if tensor is not None}
+        if len(feeds) == len(given) and not any(v.is_graph_output() for v in node.outputs):
+            parts = ReferenceEvaluator(ir.to_proto(node), opsets=model.opset_imports).run(
+                None, feeds
+            )
+            for old, part in zip(node.outputs, parts, strict=True):
+                constant = ir.node("Constant", [], {"value": ir.tensor(np.array(part, order="C"))})
+                model.graph.insert_before(node, constant)
+                old.replace_all_uses_with(constant.outputs[0])
+            model.graph.remove(node, safe=True)
+            folded = True
+    return folded
 
 
 class Trace:

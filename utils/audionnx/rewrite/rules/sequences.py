@@ -20,11 +20,21 @@ def sequences(op: Builder, node: ir.Node) -> Replacement:
     if node.op_type == "SequenceLength":
         return op.value(len(items))
     if node.op_type == "SequenceAt":
+        if op.analysis.constant(position) is None and _are_alike(items):
+            # fix_inputs turns a split of known length into a list, which a Loop then indexes.
+            stack = op.Concat(*(op.Unsqueeze(item, [0]) for item in items), axis=0)
+            return op.Gather(stack, position if position.shape == () else op.Reshape(position, []))
         return items[op.constant(position, "position").item()]
     axis = attribute(node, "axis")
     if attribute(node, "new_axis", 0):
         items = [op.Unsqueeze(item, [axis]) for item in items]
     return op.Concat(*items, axis=axis)
+
+
+def _are_alike(items: list[ir.Value]) -> bool:
+    return bool(items) and all(
+        item.shape is not None and item.shape == items[0].shape for item in items
+    )
 
 
 def _in_single_rows(op: Builder, split: ir.Node) -> bool:
