@@ -9,7 +9,8 @@ from diagnose.zoo import build, noise
 
 def decaying(frames):
     return build(
-        f"""(float[{frames}, 1, 4] x, float[1, 1, 4] a) => (float[{frames}, 1, 4] y, float[1, 1, 4] b)
+        f"""(float[{frames}, 1, 4] x, float[1, 1, 4] a)
+        => (float[{frames}, 1, 4] y, float[1, 1, 4] b)
         <int64[1] one = {{1}}, float half = {{0.5}}> {{
         steps, last = GRU <hidden_size = 4> (x, w, r, , , a)
         y = Squeeze(steps, one)  b = Mul(last, half) }}""",

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import re
+from collections.abc import Sequence
 
 import numpy as np
 import onnx
@@ -15,11 +16,13 @@ from audionnx.graph.signature import Arrays, output_specs
 from audionnx.metrics import snr
 from audionnx.rewrite.analysis import Analysis
 from audionnx.rewrite.result import Check
-from audionnx.runtimes.child import ChildSession
+from audionnx.runtimes.child import ChildSession, Options
 
 # Rounding alone leaves about 130 dB, but a logarithm or a deep network can cost half of that.
 MIN_SNR = 60.0
 _PLAIN = {"graph_optimization_level": "ORT_DISABLE_ALL"}
+# A runtime that runs the original, its outputs there, and the noise that it drew.
+Reference = tuple[str, Arrays, Arrays]
 
 
 class Checker:
@@ -37,20 +40,25 @@ class Checker:
                     advice = "Pass feeds to compare its outputs with the original's."
                     return Check("loads", f"It was not run in {self.target}. {advice}")
                 outputs = session.run(self.feeds)
-            return self._judge(candidate, outputs)
+            exact = self._exact_reference and self._judge(candidate, outputs, self._exact_reference)
+            if exact and exact.verdict == "matches":
+                return exact
+            return self._judge(candidate, outputs, self._reference)
         except RuntimeFailure as failure:
             if failure.kind == "missing":
                 return Check("not checked", failure.message)
             return Check("fails", re.sub(r"\s+", " ", str(failure)))
 
-    def _judge(self, candidate: onnx.ModelProto, outputs: Arrays) -> Check:
-        if self._reference is None:
+    def _judge(
+        self, candidate: onnx.ModelProto, outputs: Arrays, reference: Reference | None
+    ) -> Check:
+        if reference is None:
             return Check(
                 "no reference",
                 f"{self.target} runs it, but no runtime runs the original on these feeds, so "
                 "nothing was compared. Check it against the framework that it came from.",
             )
-        runtime, expected, noise = self._reference
+        runtime, expected, noise = reference
         if is_random(candidate):
             repeatable, sources = noise_as_inputs(candidate)
             if not noise.keys() >= set(sources.values()):
@@ -91,10 +99,21 @@ class Checker:
         return ""
 
     @functools.cached_property
-    def _reference(self) -> tuple[str, Arrays, Arrays] | None:
-        """A runtime that runs the original, its outputs there, and the noise that it drew."""
+    def _reference(self) -> Reference | None:
+        # OpenVINO is no witness: it runs several of the constructs rewritten here wrongly.
+        attempts = [("onnxruntime", None), ("onnxruntime", _PLAIN), ("tract", None)]
+        return self._first_to_run(self.original, attempts)
+
+    @functools.cached_property
+    def _exact_reference(self) -> Reference | None:
+        exact = _with_exact_transforms(self.original)
+        return None if exact is None else self._first_to_run(exact, [("onnxruntime", None)])
+
+    def _first_to_run(
+        self, model: onnx.ModelProto, attempts: Sequence[tuple[str, Options | None]]
+    ) -> Reference | None:
         exposed = onnx.ModelProto()
-        exposed.CopyFrom(self.original)
+        exposed.CopyFrom(model)
         ends = output_specs(self.original)
         repeatable, sources = noise_as_inputs(self.original)
         top_level = {name for node in exposed.graph.node for name in node.output}
@@ -102,13 +121,9 @@ class Checker:
         for name in drawn.keys() - ends.keys():
             kind = next(v.type for v in repeatable.graph.input if v.name == drawn[name])
             exposed.graph.output.add(name=name, type=kind)
-        # OpenVINO is no witness: it runs several of the constructs rewritten here wrongly.
-        attempts = [(exposed, "onnxruntime", None), (exposed, "onnxruntime", _PLAIN)]
-        if (exact := _with_exact_transforms(exposed)) is not None:
-            attempts.insert(0, (exact, "onnxruntime", None))
-        for model, runtime, options in [*attempts, (exposed, "tract", None)]:
+        for runtime, options in attempts:
             try:
-                with ChildSession(model, runtime, options) as session:
+                with ChildSession(exposed, runtime, options) as session:
                     outputs = session.run(self.feeds or {})
             except RuntimeFailure:
                 continue
