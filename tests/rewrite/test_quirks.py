@@ -78,6 +78,7 @@ NEAR_MISSES = {
     "dynamic_pad": f"pads = {ints(0, 1, 0, 1)} y = Pad(x, pads)",
     "index_types": f"i = {ints(0, kind='int32')} y = Gather(x, i)",
     "squeeze_axes": "row = Unsqueeze(x, zero) y = Squeeze(row, zero)",
+    "scatter_reduction": "row = Gather(x, start) y = ScatterND(x, one, row)",
     "repeated_axes": "y = Slice(x, zero, one, one)",
     "float64": "wide = Cast <to = 11> (x) sum = Add(wide, wide) y = Cast <to = 1> (sum)",
     "integer_outputs": "y = Neg(x)",
@@ -161,6 +162,24 @@ def test_squeeze_axes(evaluate, applied, shape, opset):
 
 def test_a_bare_squeeze_of_a_dynamic_size_is_declined():
     assert "fix_inputs" in rules.squeeze_axes(graph("y = Squeeze(x)")).remaining[0].reason
+
+
+@given(
+    st.sampled_from([(), (1,), (3,), (2, 3)]),
+    st.sampled_from([(4,), (2, 2)]),
+    st.lists(st.integers(0, 2), min_size=4, max_size=4),
+)
+def test_scatter_reduction(evaluate, applied, row, layout, places):
+    x, u, i = ramp(3, *row), ramp(*layout, *row), np.reshape(places, (*layout, 1))
+    signature = f"float{list(x.shape)} x, int64{list(i.shape)} i, float{list(u.shape)} u"
+    model = parse(
+        f'g ({signature}) => (float[] y) {{ y = ScatterND <reduction = "add"> (x, i, u) }}'
+    )
+    expected = x.copy()
+    np.add.at(expected, i[..., 0], u)
+    for runtime in ("onnxruntime", "tract"):
+        found = evaluate(applied(rules.scatter_reduction, model), runtime, x=x, i=i, u=u)
+        assert np.array_equal(found, expected)
 
 
 def convolution(operator, kernel, attributes, length="N"):

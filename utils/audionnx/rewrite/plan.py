@@ -21,6 +21,7 @@ from audionnx.runtimes.protocol import check_runtime
 Step = Callable[[onnx.ModelProto], Rewritten]
 
 _EVERYWHERE = [rules.repeated_axes, rules.complex_pairs, rules.index_types, rules.stft, rules.dft]
+_EVERYWHERE += [rules.scatter_reduction]
 _QUIRKS = [rules.ranks, rules.defaults, rules.auto_pad, rules.squeeze_axes]
 _LOOPS = [rules.sequences, rules.duration_expansion]
 # These change what a file computes, to what TensorFlow computes.

@@ -20,6 +20,7 @@ from audionnx.rewrite.rules.mixed_power import mixed_power
 from audionnx.rewrite.rules.random_like import random_like
 from audionnx.rewrite.rules.ranks import ranks
 from audionnx.rewrite.rules.repeated_axes import repeated_axes
+from audionnx.rewrite.rules.scatter_reduction import scatter_reduction
 from audionnx.rewrite.rules.sequences import sequences
 from audionnx.rewrite.rules.shape_arithmetic import shape_arithmetic
 from audionnx.rewrite.rules.shared_range import shared_range
@@ -48,6 +49,7 @@ __all__ = [
     "random_like",
     "ranks",
     "repeated_axes",
+    "scatter_reduction",
     "sequences",
     "shape_arithmetic",
     "shared_range",
