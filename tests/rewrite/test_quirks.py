@@ -164,22 +164,46 @@ def test_a_bare_squeeze_of_a_dynamic_size_is_declined():
     assert "fix_inputs" in rules.squeeze_axes(graph("y = Squeeze(x)")).remaining[0].reason
 
 
-@given(
-    st.sampled_from([(), (1,), (3,), (2, 3)]),
-    st.sampled_from([(4,), (2, 2)]),
-    st.lists(st.integers(0, 2), min_size=4, max_size=4),
-)
-def test_scatter_reduction(evaluate, applied, row, layout, places):
-    x, u, i = ramp(3, *row), ramp(*layout, *row), np.reshape(places, (*layout, 1))
-    signature = f"float{list(x.shape)} x, int64{list(i.shape)} i, float{list(u.shape)} u"
-    model = parse(
+def scatter_add(signature):
+    return parse(
         f'g ({signature}) => (float[] y) {{ y = ScatterND <reduction = "add"> (x, i, u) }}'
     )
+
+
+@given(
+    st.sampled_from([(3,), (3, 2), (2, 1, 3)]),
+    st.sampled_from([(), (1,), (3,), (2, 3)]),
+    st.sampled_from([(), (4,), (2, 2)]),
+    st.booleans(),
+    st.integers(0, 99),
+)
+def test_scatter_reduction(evaluate, applied, indexed, row, layout, is_dynamic, seed):
+    x, u = ramp(*indexed, *row), ramp(np.prod(layout + row, dtype=int)).reshape(layout + row)
+    i = np.random.default_rng(seed).integers(np.negative(indexed), indexed, (*layout, len(indexed)))
+    sizes = ", ".join(map(str, ["N" if is_dynamic else len(x), *x.shape[1:]]))
+    updates = f"float{list(u.shape)}" if u.ndim else "float"
+    model = scatter_add(f"float[{sizes}] x, int64{list(i.shape)} i, {updates} u")
     expected = x.copy()
-    np.add.at(expected, i[..., 0], u)
-    for runtime in ("onnxruntime", "tract"):
+    np.add.at(expected, tuple(np.moveaxis(i, -1, 0)), u)
+    for runtime in ("onnxruntime", "tract", "openvino"):
         found = evaluate(applied(rules.scatter_reduction, model), runtime, x=x, i=i, u=u)
-        assert np.array_equal(found, expected)
+        assert np.array_equal(found, expected), runtime
+
+
+def test_a_scatter_out_of_range_does_not_spill_into_the_next_row(applied):
+    model = applied(
+        rules.scatter_reduction, scatter_add("float[3, 2] x, int64[1, 2] i, float[1] u")
+    )
+    with pytest.raises(ax.RuntimeFailure, match="out of data bounds"):
+        ax.run(model, {"x": ramp(3, 2), "i": np.array([[0, 2]]), "u": ramp(1)})
+
+
+def test_a_scatter_that_may_still_race_is_noted_though_the_check_passes():
+    model = scatter_add("float[3, 2] x, int64[1, K] i, float[1] u")
+    feeds = {"x": ramp(3, 2), "i": np.array([[0, 1]]), "u": ramp(1)}
+    result = ax.rewrite(model, "onnxruntime", feeds)
+    assert result.verified
+    assert "one thread" in result.notes[0]
 
 
 def convolution(operator, kernel, attributes, length="N"):

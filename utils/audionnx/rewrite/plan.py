@@ -123,6 +123,13 @@ def _report(result: Rewritten, original: onnx.ModelProto, target: str) -> Rewrit
             remaining += [Blocker(node, "Loop", doubt) for node in change.nodes]
     elif result.check.verdict != "not checked":
         remaining = []
+    if target == "onnxruntime":  # a race may spare the one run that was checked
+        notes += [
+            f"{b.node!r} was left as it is, because {b.reason}. If its indices repeat, give "
+            "ONNX Runtime one thread, or it will now and then lose an update."
+            for b in result.remaining
+            if b.operator == "ScatterND" and b not in remaining
+        ]
     if "tf2onnx" in original.producer_name:
         mended = {change.rule for change in result.applied}
         unmended = [rule for rule in _CONVERTER_FAULTS if rule.name not in mended]
