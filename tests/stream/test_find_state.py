@@ -73,3 +73,54 @@ def test_names_break_a_tie():
 )
 def test_a_stateless_model_gets_no_state(graph):
     assert ax.find_state(parse(graph)) == {}
+
+
+def with_number(dtype, nodes):
+    """A model whose result uses the number `n`, and which hands back another, `m`."""
+    return parse(f"""g (float[4] x, {dtype}[1] n) => (float[4] y, {dtype}[1] m)
+        <{dtype}[1] two = {{2}}, {dtype}[1] most = {{9}}> {{ {nodes}
+        scale = Cast <to = 1> (m) y = Mul(x, scale) }}""")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "nodes"),
+    [
+        ("int64", "s = Add(n, two) m = Div(s, two)"),
+        ("int64", "s = Add(n, two) m = Sub(s, most)"),
+        ("int32", "m = Identity(n)"),
+        ("float", "m = Mul(n, two)"),
+        ("int64", "a = ArgMax(x) b = Less(a, n) c = Cast <to = 7> (b) m = Add(c, a)"),
+    ],
+)
+def test_a_length_that_is_handed_on_is_not_state(dtype, nodes):
+    assert ax.find_state(with_number(dtype, nodes)) == {}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "nodes"),
+    [
+        ("int64", "s = Shape(x) m = Add(n, s)"),
+        ("int64", "s = Add(n, two) m = Min(s, most)"),
+        ("int32", "s = Add(n, two) m = Mod(s, most)"),
+        ("float", "s = Mul(n, two) m = Add(s, most)"),
+    ],
+)
+def test_a_counter_is_state(dtype, nodes):
+    assert ax.find_state(with_number(dtype, nodes)) == {"n": "m"}
+
+
+def test_feeding_what_was_taken_for_state_says_how_to_undo_that():
+    model, feeds = with_number("int64", "m = Add(n, two)"), {"x": [1, 2, 3, 4], "n": [4]}
+    with pytest.raises(ax.InputError, match="pass state= without it"):
+        ax.compare(model, [feeds, feeds])
+    with pytest.raises(ax.InputError, match="pass state= without it"):
+        ax.Stream(model, constants={"n": [4]})
+
+
+@pytest.mark.parametrize("state", [None, {"h": "next"}])
+def test_a_stale_output_shape_does_not_hide_state(state):
+    model = parse("""g (float[2] x, float[3] h) => (float[1] y, float[3, 1] next)
+        <int64[1] from = {2}, int64[1] to = {5}> {
+        both = Concat <axis = 0> (h, x) next = Slice(both, from, to) y = ReduceSum(both) }""")
+    stream = ax.Stream(model, state=state)
+    assert [stream.step({"x": [1, 2]})["y"].item() for _ in range(4)] == [3, 6, 8, 8]

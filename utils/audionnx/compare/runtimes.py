@@ -16,7 +16,6 @@ from audionnx.graph.randomness import is_random
 from audionnx.graph.signature import (
     Arrays,
     Feeds,
-    check_feeds,
     input_specs,
     model_feeds,
     output_specs,
@@ -148,7 +147,7 @@ def compare(
     if isinstance(feeds, Mapping):
         chunks = [model_feeds(model, {**wiring.constants, **feeds})]
     else:
-        chunks = [check_feeds(chunk, wiring.fed) | wiring.constants for chunk in feeds]
+        chunks = [wiring.accept(chunk) | wiring.constants for chunk in feeds]
     if not chunks:
         raise InputError("The stream has no chunks. Pass a dict of feeds, or a list of them.")
     wanted = None if reference is None else _by_chunk(reference, model, is_stream, len(chunks))

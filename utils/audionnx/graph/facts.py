@@ -35,6 +35,8 @@ def fix_inputs(
     """
     original = as_model(model)
     specs = input_specs(original, optional=True)
+    if not all(isinstance(facts, Mapping | None) for facts in (shapes, values)):
+        raise InputError(f"shapes and values must be dicts by input name: {list(specs)}.")
     shapes, values = dict(shapes or {}), dict(values or {})
     check_names([*shapes, *values], specs)
     constants = {name: specs[name].accept(value) for name, value in values.items()}

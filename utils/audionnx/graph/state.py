@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -14,6 +15,7 @@ from audionnx.errors import InputError
 from audionnx.graph.edit import editable
 from audionnx.graph.load import ModelLike, as_model
 from audionnx.graph.signature import TensorSpec, check_names, input_specs, output_specs
+from audionnx.graph.walk import bodies
 
 # Operators that rearrange numbers without computing new ones.
 MOVES = frozenset(
@@ -23,6 +25,8 @@ MOVES = frozenset(
     """.split()
 )
 RECURRENT = ("LSTM", "GRU", "RNN")
+# What lies between a counter and its next value. A length meets a Div or a Sub instead.
+_COUNTING = MOVES | {"Add", "Cast", "Clip", "If", "Max", "Min", "Mod", "Where"}
 _ROLE_WORDS = {"in", "input", "out", "output", "new", "next", "prev", "past", "present", "updated"}
 
 
@@ -59,6 +63,7 @@ def find_state(model: ModelLike) -> dict[str, str]:
         for made in outputs.values()
         if _compatible(given, made)
     ]
+    pairs = [pair for pair in pairs if flow.may_remember(pair, inputs[pair.input])]
     # Beside nothing but settings, such as a rate or a gain, a large input is the audio.
     large = [spec.name for spec in inputs.values() if not _is_setting(spec)]
     pairs = [pair for pair in pairs if large != [pair.input] or pair.evidence > Evidence.SHARED]
@@ -95,6 +100,8 @@ def checked_state(model: onnx.ModelProto, state: Mapping[str, str] | None) -> di
             raise InputError(
                 f"State {given!r} cannot come from {made!r}. The outputs are {[*outputs]}.", given
             )
+        if not _compatible(inputs[given], outputs[made]):
+            outputs = _inferred_outputs(model)
         if not _compatible(inputs[given], outputs[made]):
             raise InputError(
                 f"State {given!r} is {inputs[given]}, so it cannot come from {made!r}, "
@@ -150,10 +157,21 @@ def _compatible(given: TensorSpec, made: TensorSpec) -> bool:
 
 
 def _inferred_outputs(model: onnx.ModelProto) -> dict[str, TensorSpec]:
-    """Exporters often declare only an output's rank."""
+    """Exporters often declare only an output's rank, and now and then a wrong one."""
+    bare = onnx.ModelProto()
+    bare.CopyFrom(model)
+    for body, _ in bodies(bare):
+        body.ClearField("value_info")
+    for value in bare.graph.output:
+        if value.type.HasField("tensor_type"):
+            value.type.tensor_type.ClearField("shape")
     with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-        model = onnx.shape_inference.infer_shapes(model, data_prop=True)
-    return output_specs(model)
+        model, bare = (onnx.shape_inference.infer_shapes(m, data_prop=True) for m in (model, bare))
+    fresh = output_specs(bare)
+    return {
+        name: spec if _compatible(spec, fresh[name]) else fresh[name]
+        for name, spec in output_specs(model).items()
+    }
 
 
 class _Flow:
@@ -181,6 +199,21 @@ class _Flow:
             for node, slot in value.uses():
                 found += self._evidence_at(node, slot, self.sources[made], distances, shared)
         return _Pair(given, made, max(found), distance)
+
+    def may_remember(self, pair: _Pair, spec: TensorSpec) -> bool:
+        """State takes in the signal, or counts. A length or a mask that is passed on does not."""
+        result = self.outputs[pair.output]
+        is_float = spec.dtype is not None and spec.dtype.kind == "f"
+        hears = any(result in seen for name, seen in self.distances.items() if name != pair.input)
+        if pair.evidence > Evidence.SHARED or (hears and spec.dtype not in (np.int32, np.int64)):
+            return True
+        allowed = _COUNTING | {"Mul", "Sub"} if is_float else _COUNTING
+        route = {
+            value: [(v, cost) for v, cost in onward if _operator(v) in allowed]
+            for value, onward in self.later.items()
+        }
+        sums = [v for v in _distances([self.inputs[pair.input]], route) if _operator(v) == "Add"]
+        return result in _distances(sums, route)
 
     def _evidence_at(
         self,
@@ -226,6 +259,10 @@ class _Flow:
         ]
         reached = _distances(computed, self.later)
         return any(v in reached for other, v in self.outputs.items() if other != name)
+
+
+def _operator(value: ir.Value) -> str | None:
+    return node.op_type if (node := value.producer()) else None
 
 
 def _edges(node: ir.Node) -> Iterator[tuple[ir.Value, ir.Value, int]]:

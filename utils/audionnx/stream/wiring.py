@@ -18,6 +18,8 @@ from audionnx.graph.signature import (
 from audionnx.graph.state import checked_state
 from audionnx.graph.walk import all_nodes
 
+_NOT_STATE = "If it is not state, pass state= without it."
+
 
 class Wiring:
     """Which inputs of a model are fed, which are constant and which are carried."""
@@ -32,7 +34,9 @@ class Wiring:
         specs = input_specs(model, optional=True)
         self.state = checked_state(model, state)
         self.carried = {name: specs[name] for name in self.state}
-        check_names(constants or {}, {n: s for n, s in specs.items() if n not in self.state})
+        check_names(constants or {}, specs)
+        for name in self.state.keys() & (constants or {}).keys():
+            raise InputError(f"{name!r} is state, so it cannot be constant. {_NOT_STATE}", name)
         check_names(initial or {}, self.carried)
         self.constants = {n: specs[n].accept(v).copy() for n, v in (constants or {}).items()}
         self.initial = {n: specs[n].accept(v).copy() for n, v in (initial or {}).items()}
@@ -40,20 +44,28 @@ class Wiring:
         self.growing = {name: _growing_axis(model, spec) for name, spec in self.carried.items()}
         self.fed = {name: spec for name, spec in input_specs(model).items() if name not in taken}
 
-    def check(self, feeds: Feeds) -> Arrays:
-        """One step's feeds as safe arrays. A NaN would stay in the state for good."""
+    def accept(self, feeds: Feeds) -> Arrays:
+        """One step's feeds as arrays that every runtime reads correctly."""
         try:
-            arrays = check_feeds(feeds, self.fed)
+            return check_feeds(feeds, self.fed)
         except InputError as error:
             if error.name in self.state or error.name in self.constants:
+                hint = f" {_NOT_STATE}" * (error.name in self.state)
                 raise InputError(
-                    f"The stream supplies {error.name!r} itself. Feed only {[*self.fed]}.",
+                    f"The stream supplies {error.name!r} itself. Feed only {[*self.fed]}.{hint}",
                     error.name,
                 ) from None
             if error.name in self.fed and error.name not in feeds:
-                hint = "If it is the same for every chunk, pass it once in constants=."
+                hint = (
+                    "If an output refills it, name the pair in state=. "
+                    "If it is the same for every chunk, pass it once in constants=."
+                )
                 raise InputError(f"{error} {hint}", error.name) from None
             raise
+
+    def check(self, feeds: Feeds) -> Arrays:
+        """`accept`, for finite feeds only. A NaN would stay in the state for good."""
+        arrays = self.accept(feeds)
         for name, array in arrays.items():
             # The dot product is the quickest first look, but it can overflow.
             suspect = array.dtype.kind == "f" and not math.isfinite(np.vdot(array, array))
