@@ -101,3 +101,8 @@ def test_fixing_a_named_axis_fixes_it_everywhere(batch, length):
         (batch, 1),
         (batch, length),
     ]
+
+
+def test_facts_that_are_not_by_name_are_refused():
+    with pytest.raises(ax.InputError, match=r"dicts by input name: \['x'\]"):
+        ax.fix_inputs(parse("g (float[N] x) => (float[N] y) { y = Neg(x) }"), [300])

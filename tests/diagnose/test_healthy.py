@@ -50,6 +50,19 @@ def test_random_models_are_ok(body, runtime):
     assert ax.diagnose(model, {"x": noise(300)}, runtime).ok
 
 
+@pytest.mark.parametrize("runtime", ax.RUNTIMES)
+def test_no_runtime_is_blamed_for_being_more_exact_than_onnx_runtime(runtime):
+    model = build(
+        """(float[1, 4000, 1] x) => (float[] y) <int64 hop = {160}, int64[1] last = {3}> {
+        s = STFT(x, hop, window)  q = Mul(s, s)  p = ReduceSum(q, last)  y = Log(p) }""",
+        window=np.hanning(400).astype(np.float32),
+    )
+    x = np.sin(np.arange(4000) * 0.3, dtype=np.float32).reshape(1, -1, 1) + 1e-3 * noise(1, 4000, 1)
+    found = ax.diagnose(model, {"x": x}, runtime)
+    assert found.ok
+    assert "Fourier transform is inexact" in found.evidence[0]
+
+
 def test_a_length_that_only_made_up_feeds_get_wrong_is_no_fault():
     found = ax.diagnose(FAULTS["skip connection"].model)
     assert found.ok

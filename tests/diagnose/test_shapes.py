@@ -107,3 +107,28 @@ def test_masked_infinities_are_no_fault():
         mask=floats(*[[0]] * 7, [-np.inf]),
     )
     assert ax.diagnose(model, clip(100)).ok
+
+
+@pytest.mark.parametrize("runtime", ax.RUNTIMES)
+def test_a_pool_wider_than_its_input_is_too_short_though_nothing_is_raised(runtime):
+    model = build("""(float[1, 1, N] x) => (float[] y) {
+        y = AveragePool <kernel_shape = [400], strides = [160]> (x) }""")
+    found = ax.diagnose(model, {"x": noise(1, 1, 300)}, runtime)
+    assert answer(found) == ("too_short", "y", "x", 400)
+
+
+@pytest.mark.parametrize("option", ["ceil_mode = 1", "pads = [50, 50]", 'auto_pad = "SAME_UPPER"'])
+def test_a_pool_may_ask_to_overhang(option):
+    model = build(f"""(float[1, 1, N] x) => (float[] y) {{
+        y = MaxPool <kernel_shape = [400], strides = [160], {option}> (x) }}""")
+    assert ax.diagnose(model, {"x": noise(1, 1, 300)}).ok
+
+
+@pytest.mark.parametrize(("length", "certain"), [(3200, False), (1630, True)])
+def test_of_two_baked_sizes_the_doubt_is_admitted(length, certain):
+    model = build(
+        "(float[1, N] x) => (float[] y) <int64[3] s = {1, 10, 160}> { y = Reshape(x, s) }"
+    )
+    found = ax.diagnose(model, {"x": noise(1, length)})
+    assert (found.kind, found.origin, found.certain) == ("baked_size", "s", certain)
+    assert f"The size {160 if certain else 10} is baked" in found.cause

@@ -123,6 +123,13 @@ def fixed_blocks(x, d):
     return torch.cat(pieces, 1)
 
 
+def list_with_a_head(x, d):
+    pieces = [x[0] * 3, x[0]]
+    for i in range(x.size(0)):
+        pieces.append(x[i] * d[i])
+    return torch.stack(pieces, -1)
+
+
 def repeat_two_rows(x, d):
     pieces = []
     for i in range(x.size(0)):
@@ -249,6 +256,13 @@ def test_near_misses_are_left_alone_with_a_reason(function, reason):
     assert not result.applied
     (blocker,) = [blocker for blocker in result.remaining if blocker.operator == "Loop"]
     assert reason in blocker.reason and "may change from step to step" in blocker.reason
+
+
+@pytest.mark.parametrize("target", ["tract", "openvino"])
+def test_the_first_items_of_a_list_are_kept_even_with_no_feeds_to_check(target):
+    session = open_in_process(ax.rewrite(export(list_with_a_head), target).model, target)
+    for durations in ([2], [1, 0, 3, 2]):
+        assert_matches(list_with_a_head, session, durations)
 
 
 def test_while_loop_that_does_not_count_its_steps_is_declined():

@@ -75,6 +75,7 @@ NEAR_MISSES = {
     "dynamic_reshape": "shape = Shape(x) y = Reshape(x, shape)",
     "dynamic_expand": "y = Expand(x, n)",
     "dynamic_slice": "y = Slice(x, one, n, one)",
+    "slice_from_end": f"back = {ints(-2)} y = Slice(x, back, n, zero)",
     "dynamic_pad": f"pads = {ints(0, 1, 0, 1)} y = Pad(x, pads)",
     "index_types": f"i = {ints(0, kind='int32')} y = Gather(x, i)",
     "squeeze_axes": "row = Unsqueeze(x, zero) y = Squeeze(row, zero)",
@@ -162,6 +163,21 @@ def test_squeeze_axes(evaluate, applied, shape, opset):
 
 def test_a_bare_squeeze_of_a_dynamic_size_is_declined():
     assert "fix_inputs" in rules.squeeze_axes(graph("y = Squeeze(x)")).remaining[0].reason
+
+
+@given(st.integers(1, 9), st.integers(-7, -2))
+def test_slice_from_end(evaluate, applied, length, back):
+    model = graph(f"back = {ints(back)} end = {ints(2**63 - 1)} y = Slice(x, back, end, one)")
+    x = ramp(2, length)
+    for runtime in ("onnxruntime", "tract"):
+        found = evaluate(applied(rules.slice_from_end, model), runtime, x=x)
+        assert np.array_equal(found, x[:, back:])
+
+
+def test_a_scatter_that_tract_takes_only_as_it_is_stays():
+    model = scatter_add("float[3, 2] x, int64[K, 1] i, float[L, 2] u")
+    feeds = {"x": ramp(3, 2), "i": np.array([[1], [1]]), "u": ramp(2, 2)}
+    assert ax.rewrite(model, "tract", feeds).verified
 
 
 def scatter_add(signature):

@@ -63,8 +63,9 @@ def test_changed_result_is_never_a_success(monkeypatch):
     def careless(op, node):
         return op.Abs(node.inputs[0])
 
-    monkeypatch.setitem(plan.PLANS, "onnxruntime", ([careless], []))
-    result = ax.rewrite(negate(), "onnxruntime", X)
+    monkeypatch.setitem(plan.PLANS, "tract", ([careless], []))
+    stale = parse("g (float[3] x) => (float[7] y) { y = Neg(x) }")  # tract refuses it as it is
+    result = ax.rewrite(stale, "tract", X)
     assert result.check.verdict == "differs" and not result.ok and not result.verified
     assert "'y' has an SNR of only -6 dB" in result.remaining[0].reason
 
@@ -196,3 +197,14 @@ def test_durations_are_expanded_after_the_lengths_are_fixed_too():
         feeds = {value.name: arrays[value.name] for value in model.graph.input}
     fixed = ax.fix_inputs(model, {name: array.shape for name, array in feeds.items()})
     assert ax.rewrite(fixed, "tract", feeds).verified
+
+
+def test_a_model_that_worked_is_not_broken(monkeypatch):
+    @rule("Neg")
+    def breaks(op, node):
+        """Wrong on purpose."""
+        return op.Abs(node.inputs[0])
+
+    monkeypatch.setitem(plan.PLANS, "openvino", ([breaks], []))
+    result = ax.rewrite(negate(), "openvino", X)
+    assert result.verified and not result.applied and result.model == negate()

@@ -178,6 +178,8 @@ def _check_result(case: Case) -> Diagnosis:
         return _node_failure(case).but(
             f"Nothing was raised, but unoptimised ONNX Runtime says: {said}"
         )
+    if case.failing_step and case.failing_step.overhangs:
+        return _node_failure(case).but("Nothing was raised: ONNX Runtime lets a window overhang.")
     if found := numbers.spoiled_result(case) or _empty_result(case):
         return found
     if case.noise:
@@ -187,6 +189,8 @@ def _check_result(case: Case) -> Diagnosis:
             if not fixed.outcome.failure:
                 return _check_result(fixed).but("The Random nodes were replayed, to compare runs.")
         return Diagnosis("ok", evidence=["The model is random, so its results were not compared."])
+    if found := runtime_faults.inexact_transform(case):
+        return found
     first, *later = case.outcome.runs
     expected = [trace.outputs] if trace.complete else []
     if expected and all(agreement(run, first) >= case.tolerance for run in expected + later):

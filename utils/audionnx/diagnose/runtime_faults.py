@@ -18,6 +18,7 @@ from audionnx.diagnose.result import (
     sentence,
     traced,
 )
+from audionnx.graph.exact import with_exact_transforms
 from audionnx.graph.walk import subgraphs
 from audionnx.report import shape_text
 from audionnx.runtimes.child import ChildSession
@@ -224,6 +225,23 @@ def _known_quirk(case: Case, step: Step) -> Diagnosis | None:
             seen = f"it stops at {mention(after.named[-1])} instead"
         return found.but(f"After the rule {rule.name} {seen}.", fix=f"{advice} {rule.summary}")
     return doubtful
+
+
+def inexact_transform(case: Case) -> Diagnosis | None:
+    """`ok`, where the only disagreement comes from ONNX Runtime's own Fourier transforms."""
+    if not case.trace.complete or (model := with_exact_transforms(case.tracer.model)) is None:
+        return None
+    exact, plain = case.but(model=model).reference.runs, case.trace.outputs
+    if not exact or agreement(exact[0], plain) >= case.tolerance:
+        return None
+    note = (
+        "ONNX Runtime's float32 Fourier transform is inexact, and this model magnifies that to "
+        f"under {case.tolerance:g} dB. audionnx.rewrite(model, 'onnxruntime', feeds) replaces it."
+    )
+    for wanted in (exact[0], plain):
+        if all(agreement(wanted, run) >= case.tolerance for run in case.outcome.runs):
+            return Diagnosis("ok", evidence=[note])
+    return None
 
 
 def wrong_result(case: Case) -> Diagnosis:

@@ -210,8 +210,17 @@ def _reshape(case: Case, step: Step) -> Diagnosis | None:
     )
     if fixed and not follows:
         whole = math.prod(asked)
-        odd = max(fixed, key=lambda i: (whole * size.number == total * asked[i], asked[i]))
-        return baked(case, chains[odd], (size, whole * size.number // total), misfit)
+        new = [i for i in fixed if asked[i] > 1 and asked[i] not in shape]
+        suspects = (
+            [i for i in fixed if whole * size.number == total * asked[i]][:1]
+            or [i for i in new if total * asked[i] % whole == 0]
+            or new
+            or [max(fixed, key=asked.__getitem__)]
+        )
+        # Where an axis is cut into frames, their number comes before their size.
+        found = baked(case, chains[suspects[0]], (size, whole * size.number // total), misfit)
+        doubts = [f"The baked size could also be the {asked[i]}." for i in suspects[1:]]
+        return found.but(*doubts, certain=found.certain and not doubts)
     group = math.prod(asked[i] for i in fixed)
     stride = max(1, search.length // (size.number + 1))
     length = search.nearby(stride, group // math.gcd(group, total // size.number))

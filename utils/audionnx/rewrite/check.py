@@ -1,7 +1,6 @@
 """Run a rewritten model in its target, and hold it against the original."""
 
 import contextlib
-import copy
 import functools
 import re
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ import onnx
 
 from audionnx.errors import RuntimeFailure
 from audionnx.graph.edit import editable, quiet_libraries
+from audionnx.graph.exact import with_exact_transforms
 from audionnx.graph.randomness import is_random, noise_as_inputs
 from audionnx.graph.signature import Arrays, output_specs
 from audionnx.metrics import snr
@@ -106,8 +106,9 @@ class Checker:
 
     @functools.cached_property
     def _exact_reference(self) -> Reference | None:
-        exact = _with_exact_transforms(self.original)
-        return None if exact is None else self._first_to_run(exact, [("onnxruntime", None)])
+        exact = with_exact_transforms(self.original)
+        found = None if exact is None else self._first_to_run(exact, [("onnxruntime", None)])
+        return found and ("onnxruntime, with float64 Fourier transforms", *found[1:])
 
     def _first_to_run(
         self, model: onnx.ModelProto, attempts: Sequence[tuple[str, Options | None]]
@@ -129,28 +130,6 @@ class Checker:
                 continue
             return runtime, {n: outputs[n] for n in ends}, {n: outputs[n] for n in drawn}
         return None
-
-
-def _with_exact_transforms(model: onnx.ModelProto) -> onnx.ModelProto | None:
-    """The same operators in float64. ONNX Runtime's float32 ones are less exact than our rules."""
-    if not any(node.op_type in ("STFT", "DFT") for node in model.graph.node):
-        return None
-    exact, make = onnx.ModelProto(), onnx.helper.make_node
-    exact.CopyFrom(model)
-    exact.graph.ClearField("node")
-    for node in model.graph.node:
-        if node.op_type not in ("STFT", "DFT"):
-            exact.graph.node.append(node)
-            continue
-        (result,), wide = node.output, copy.deepcopy(node)
-        for slot, name in enumerate(node.input):
-            if name and slot in ((0, 2) if node.op_type == "STFT" else (0,)):  # signal and window
-                wide.input[slot] = f"{result}/wide_{slot}"
-                to = onnx.TensorProto.DOUBLE
-                exact.graph.node.append(make("Cast", [name], [wide.input[slot]], to=to))
-        wide.output[0] = f"{result}/wide"
-        exact.graph.node.extend([wide, make("CastLike", [wide.output[0], node.input[0]], [result])])
-    return exact
 
 
 def _holds_a_number(value: object) -> bool:

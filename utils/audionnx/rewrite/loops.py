@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
 import onnx_ir as ir
 
 from audionnx.rewrite.analysis import subgraphs
@@ -114,6 +115,40 @@ def join_rows(op: Builder, stack: ir.Value, join: ir.Node) -> ir.Value:
     shape = op.shape(moved)
     shape[axis : axis + 2] = [formula("Mul", *shape[axis : axis + 2])]
     return op.Reshape(moved, op.vector(shape))
+
+
+def join_items(op: Builder, items: list[ir.Value], join: ir.Node, *joined: ir.Value) -> ir.Value:
+    """What the ConcatFromSequence `join` makes of `items`, followed by what it already `joined`."""
+    axis = attribute(join, "axis")
+    if attribute(join, "new_axis", 0):
+        items = [op.Unsqueeze(item, [axis]) for item in items]
+    return op.Concat(*items, *joined, axis=axis)
+
+
+def items_of(op: Builder, sequence: ir.Value) -> list[ir.Value]:
+    """The tensors in a Sequence whose length is known."""
+    kinds = ("SequenceEmpty", "SequenceConstruct", "SequenceInsert", "SequenceErase")
+    node = made_by(sequence, "SplitToSequence", *kinds)
+    if node is None:
+        raise Declined("its Sequence is an input, or is built by a Loop or an If")
+    if node.op_type in ("SequenceEmpty", "SequenceConstruct"):
+        return list(node.inputs)
+    first, second, third = inputs(node, 3)
+    if node.op_type == "SplitToSequence":
+        axis, lengths = attribute(node, "axis", 0), op.constant(second, "list of lengths")
+        if lengths.ndim == 0:
+            if not isinstance(total := op.shape(first)[axis], int):
+                raise Declined("its number of pieces depends on a length: fix it with fix_inputs")
+            lengths = np.full(-(-total // lengths), lengths)
+        ends = np.cumsum(lengths)
+        cuts = zip((ends - lengths).tolist(), ends.tolist(), strict=True)
+        return [op.Slice(first, [start], [end], [axis]) for start, end in cuts]
+    items = items_of(op, first)
+    if node.op_type == "SequenceErase":
+        del items[op.constant(second, "position").item() if second else -1]
+    else:
+        items.insert(op.constant(third, "position").item() if third else len(items), second)
+    return items
 
 
 def _after(counter: ir.Value) -> list[Size]:

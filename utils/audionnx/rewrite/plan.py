@@ -1,5 +1,6 @@
 """Choose the rules that a target needs, apply them, and check the result."""
 
+import copy
 import dataclasses
 import functools
 import re
@@ -29,7 +30,7 @@ _CONVERTER_FAULTS = [rules.ceil_division, rules.transposed_padding]
 _TRACT_GAPS = [rules.loop_to_scan, rules.col2im, rules.mixed_power, rules.random_like]
 _TRACT_SIZES = [
     *(rules.integer_data, rules.dynamic_pad, rules.dynamic_reshape, rules.dynamic_expand),
-    *(rules.dynamic_slice, rules.shape_arithmetic, rules.shared_range),
+    *(rules.dynamic_slice, rules.slice_from_end, rules.shape_arithmetic, rules.shared_range),
 ]
 # For each target: the rules that it always gets, and those for when that is not enough.
 PLANS: dict[str, tuple[list[Rule], list[Rule]]] = {
@@ -40,6 +41,13 @@ PLANS: dict[str, tuple[list[Rule], list[Rule]]] = {
     ),
     # OpenVINO runs a Loop of fixed size rightly, and some Scans wrongly.
     "openvino": ([*_EVERYWHERE, *_QUIRKS, *_LOOPS, rules.col2im], [rules.loop_to_scan]),
+}
+# Rules to go without if their result fails. A model can magnify the transforms' new rounding,
+# and only ONNX Runtime's ScatterND races.
+_OPTIONAL = {
+    "onnxruntime": [rules.stft, rules.dft],
+    "tract": [rules.scatter_reduction],
+    "openvino": [rules.scatter_reduction],
 }
 
 
@@ -61,7 +69,11 @@ def rewrite(
         known = next((earlier.check for earlier in tried if earlier.model == candidate.model), None)
         tried.append(dataclasses.replace(candidate, check=known or check(candidate.model)))
         if tried[-1].check.verdict in ("matches", "no reference", "loads"):
-            break
+            return _report(tried[-1], original, family)
+    # A rule must not break a model that the target ran rightly as it was.
+    is_untried = feeds is not None and all(earlier.applied for earlier in tried)
+    if is_untried and (verdict := check(original)).verdict == "matches":
+        tried.append(Rewritten(copy.deepcopy(original), [], [], verdict))
     return _report(tried[-1], original, family)
 
 
@@ -70,6 +82,8 @@ def _candidates(original: onnx.ModelProto, target: str, checked: bool) -> Iterat
     always, if_needed = PLANS[target]
     if any(node.op_type in LEFTOVERS for node in all_nodes(original)):
         always = _CONVERTER_FAULTS + always  # such a file has no meaning but TensorFlow's
+    if target == "openvino" and _loops_over_a_started_list(original):
+        always = [*always, rules.loop_to_scan]  # it would silently drop the list's first items
     untouched = onnx.ModelProto()
     untouched.CopyFrom(original)
     first = _then(Rewritten(untouched, [], []), _sweep(always))
@@ -78,14 +92,19 @@ def _candidates(original: onnx.ModelProto, target: str, checked: bool) -> Iterat
         if not checked:  # tract may load what it then cannot run, and no run will show it
             yield _then(first, _sweep(if_needed))
     yield first
-    if target == "onnxruntime" and first.applied:
-        # Those two only make it faster, and a model can magnify the change in rounding.
-        needed = [rule for rule in always if rule not in (rules.stft, rules.dft)]
+    if any(change.rule == rule.name for change in first.applied for rule in _OPTIONAL[target]):
+        needed = [rule for rule in always if rule not in _OPTIONAL[target]]
         yield _then(Rewritten(untouched, [], []), _sweep(needed))
     later = _then(first, clear_shapes)
     if target == "tract" and not first.applied:
         yield later
     yield _then(_then(_then(later, fold_ifs), _sweep(always)), _sweep(if_needed))
+
+
+def _loops_over_a_started_list(model: onnx.ModelProto) -> bool:
+    nodes, makers = list(all_nodes(model)), ("SequenceConstruct", "SequenceInsert")
+    started = {node.output[0] for node in nodes if node.op_type in makers}
+    return any(node.op_type == "Loop" and started.intersection(node.input) for node in nodes)
 
 
 def _sweep(chosen: Sequence[Rule]) -> Step:

@@ -91,6 +91,18 @@ class Step:
     def op(self) -> str:
         return str(self.node.op_type)
 
+    @property
+    def overhangs(self) -> bool:
+        """A pool is wider than its input. PyTorch refuses that, and each runtime does its own."""
+        if self.op not in ("AveragePool", "LpPool", "MaxPool") or not (data := self.input(0)):
+            return False
+        if attribute(self.node, "ceil_mode") or b"SAME" in attribute(self.node, "auto_pad", b""):
+            return False
+        kernel, pads = (attribute(self.node, name, []) for name in ("kernel_shape", "pads"))
+        dilations = attribute(self.node, "dilations", [1] * len(kernel))
+        axes = enumerate(zip(data.shape[2:], kernel, dilations, strict=False))
+        return any(n + sum(pads[i :: len(kernel)]) <= (k - 1) * d for i, (n, k, d) in axes)
+
     def input(self, position: int) -> Value | None:
         return self.inputs[position] if position < len(self.inputs) else None
 
@@ -106,7 +118,7 @@ class Trace:
 
     @property
     def failures(self) -> list[Step]:
-        return [step for step in self.steps if step.problem in ("error", "crash")]
+        return [step for step in self.steps if step.problem in ("error", "crash") or step.overhangs]
 
 
 def reads(node: onnx.NodeProto) -> list[str]:

@@ -24,6 +24,7 @@ from audionnx.rewrite.rules.scatter_reduction import scatter_reduction
 from audionnx.rewrite.rules.sequences import sequences
 from audionnx.rewrite.rules.shape_arithmetic import shape_arithmetic
 from audionnx.rewrite.rules.shared_range import shared_range
+from audionnx.rewrite.rules.slice_from_end import slice_from_end
 from audionnx.rewrite.rules.squeeze_axes import squeeze_axes
 from audionnx.rewrite.rules.stft import stft
 from audionnx.rewrite.rules.transposed_padding import transposed_padding
@@ -53,6 +54,7 @@ __all__ = [
     "sequences",
     "shape_arithmetic",
     "shared_range",
+    "slice_from_end",
     "squeeze_axes",
     "stft",
     "transposed_padding",

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from audionnx.rewrite.analysis import subgraphs
 from audionnx.rewrite.builder import INT64, Builder, Declined, attribute, inputs
-from audionnx.rewrite.loops import CountedLoop, appended, join_rows, joins
+from audionnx.rewrite.loops import CountedLoop, appended, items_of, join_items, join_rows, joins
 from audionnx.rewrite.rule import Replacement, rule
 
 
@@ -17,12 +17,12 @@ def loop_to_scan(op: Builder, node: ir.Node) -> Replacement:
     states, lists = [], []
     for first, before, after, result in loop.carried:
         if piece := appended(before, after):
-            lists.append((piece, list(joins(first, result))))
+            lists.append((piece, items_of(op, first), list(joins(None, result))))
         elif first.shape is None or not first.shape == before.shape == after.shape:
             raise Declined("it carries a state whose size may change from step to step")
         else:
             states.append((first, before, after, result))
-    pieces = [piece for piece, _ in lists + loop.collected]
+    pieces = [piece for piece, _, _ in lists] + [piece for piece, _ in loop.collected]
     body = _Body(op, loop, [before for _, before, _, _ in states])
     outputs = [body.inner.Identity(body.copy(v)) for v in [s[2] for s in states] + pieces]
     outside = {size for value in body.outer_values for size in value.shape or ()}
@@ -36,9 +36,11 @@ def loop_to_scan(op: Builder, node: ir.Node) -> Replacement:
         result.type = output.type
     new = {state[3]: result for state, result in zip(states, results, strict=False)}
     stacks = iter(results[len(states) :])
-    for (piece, readers), stack in zip(lists, stacks, strict=False):
+    for (piece, head, readers), stack in zip(lists, stacks, strict=False):
         stack.shape = ir.Shape([body.scanned[0].shape[0], *_dims(op, piece)])  # type: ignore[index]
-        new |= {join.outputs[0]: join_rows(op, stack, join) for join in readers}
+        for join in readers:
+            rows = join_rows(op, stack, join)
+            new[join.outputs[0]] = join_items(op, head, join, rows) if head else rows
     return new | {old: stack for (_, old), stack in zip(loop.collected, stacks, strict=True)}
 
 

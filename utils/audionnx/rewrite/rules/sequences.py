@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from audionnx.rewrite.builder import Builder, Declined, attribute, inputs, made_by
-from audionnx.rewrite.loops import join_rows
+from audionnx.rewrite.loops import items_of, join_items, join_rows
 from audionnx.rewrite.rule import Replacement, rule
 
 
@@ -16,7 +16,7 @@ def sequences(op: Builder, node: ir.Node) -> Replacement:
         raise Declined("its Sequence comes from a Loop that is still there")
     if (split := made_by(sequence, "SplitToSequence")) and _in_single_rows(op, split):
         return _read_rows(op, node, split)
-    items = _items(op, sequence)
+    items = items_of(op, sequence)
     if node.op_type == "SequenceLength":
         return op.value(len(items))
     if node.op_type == "SequenceAt":
@@ -25,10 +25,7 @@ def sequences(op: Builder, node: ir.Node) -> Replacement:
             stack = op.Concat(*(op.Unsqueeze(item, [0]) for item in items), axis=0)
             return op.Gather(stack, position if position.shape == () else op.Reshape(position, []))
         return items[op.constant(position, "position").item()]
-    axis = attribute(node, "axis")
-    if attribute(node, "new_axis", 0):
-        items = [op.Unsqueeze(item, [axis]) for item in items]
-    return op.Concat(*items, axis=axis)
+    return join_items(op, items, node)
 
 
 def _are_alike(items: list[ir.Value]) -> bool:
@@ -60,29 +57,3 @@ def _read_rows(op: Builder, node: ir.Node, split: ir.Node) -> ir.Value:
     axis %= op.rank(x)
     rows = op.Unsqueeze(x, [axis + 1]) if keeps_axis else x
     return join_rows(op, op.move_axis(rows, axis, 0), node)
-
-
-def _items(op: Builder, sequence: ir.Value) -> list[ir.Value]:
-    """The tensors in a Sequence whose length is known."""
-    kinds = ("SequenceEmpty", "SequenceConstruct", "SequenceInsert", "SequenceErase")
-    node = made_by(sequence, "SplitToSequence", *kinds)
-    if node is None:
-        raise Declined("its Sequence is an input, or is built by a Loop or an If")
-    if node.op_type in ("SequenceEmpty", "SequenceConstruct"):
-        return list(node.inputs)
-    first, second, third = inputs(node, 3)
-    if node.op_type == "SplitToSequence":
-        axis, lengths = attribute(node, "axis", 0), op.constant(second, "list of lengths")
-        if lengths.ndim == 0:
-            if not isinstance(total := op.shape(first)[axis], int):
-                raise Declined("its number of pieces depends on a length: fix it with fix_inputs")
-            lengths = np.full(-(-total // lengths), lengths)
-        ends = np.cumsum(lengths)
-        cuts = zip((ends - lengths).tolist(), ends.tolist(), strict=True)
-        return [op.Slice(first, [start], [end], [axis]) for start, end in cuts]
-    items = _items(op, first)
-    if node.op_type == "SequenceErase":
-        del items[op.constant(second, "position").item() if second else -1]
-    else:
-        items.insert(op.constant(third, "position").item() if third else len(items), second)
-    return items
