@@ -64,7 +64,8 @@ def test_changed_result_is_never_a_success(monkeypatch):
         return op.Abs(node.inputs[0])
 
     monkeypatch.setitem(plan.PLANS, "tract", ([careless], []))
-    stale = parse("g (float[3] x) => (float[7] y) { y = Neg(x) }")  # tract refuses it as it is
+    # tract refuses the stale shape, so there is no falling back on the original.
+    stale = parse("g (float[3] x) => (float[3] y) <float[7] a> { a = Relu(x) y = Neg(a) }")
     result = ax.rewrite(stale, "tract", X)
     assert result.check.verdict == "differs" and not result.ok and not result.verified
     assert "'y' has an SNR of only -6 dB" in result.remaining[0].reason
