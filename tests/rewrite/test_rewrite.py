@@ -209,3 +209,10 @@ def test_a_model_that_worked_is_not_broken(monkeypatch):
     monkeypatch.setitem(plan.PLANS, "openvino", ([breaks], []))
     result = ax.rewrite(negate(), "openvino", X)
     assert result.verified and not result.applied and result.model == negate()
+
+
+def test_tract_is_no_witness_for_itself():
+    model = parse("""g (double[1, 1, 4] x) => (double[] y) <double[1, 1, 2] w = {1, 2}> {
+        y = Conv <pads = [0, 0], strides = [1], dilations = [1], kernel_shape = [2]> (x, w) }""")
+    result = ax.rewrite(model, "tract", {"x": np.ones((1, 1, 4))})
+    assert not result.verified and "Only tract runs it" in result.check.detail

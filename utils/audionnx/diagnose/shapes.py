@@ -114,14 +114,8 @@ def _needs(step: Step) -> list[tuple[int, int]]:
         if attribute(step.node, "mode") == b"reflect":
             return [(axis % rank, max(before, after) + 1) for axis, before, after in pairs]
         return [(axis % rank, -before - after) for axis, before, after in pairs]
-    kernel = attribute(step.node, "kernel_shape", second.shape[2:] if second else ())
-    if step.op not in WINDOWED or len(kernel) != rank - 2:
-        return []
-    dilations = attribute(step.node, "dilations", [1] * len(kernel))
-    return [
-        (axis + 2, (width - 1) * dilation + 1 - sum((pads or [])[axis :: len(kernel)]))
-        for axis, (width, dilation) in enumerate(zip(kernel, dilations, strict=False))
-    ]
+    needs = step.window_needs if step.op in WINDOWED else []
+    return list(enumerate(needs, 2)) if len(needs) == rank - 2 else []
 
 
 def _too_short(case: Case, step: Step) -> Diagnosis | None:

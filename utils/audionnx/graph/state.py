@@ -205,6 +205,7 @@ class _Flow:
         result = self.outputs[pair.output]
         is_float = spec.dtype is not None and spec.dtype.kind == "f"
         hears = any(result in seen for name, seen in self.distances.items() if name != pair.input)
+        # A length may depend on the signal too, as a voice's number of frames does.
         if pair.evidence > Evidence.SHARED or (hears and spec.dtype not in (np.int32, np.int64)):
             return True
         allowed = _COUNTING | {"Mul", "Sub"} if is_float else _COUNTING

@@ -59,6 +59,12 @@ class Checker:
                 "nothing was compared. Check it against the framework that it came from.",
             )
         runtime, expected, noise = reference
+        if runtime == self.target == "tract" and candidate == self.original:
+            return Check(
+                "no reference",
+                "Only tract runs it, and nothing was changed, so there is nothing to compare. "
+                "Check it against the framework that it came from.",
+            )
         if is_random(candidate):
             repeatable, sources = noise_as_inputs(candidate)
             if not noise.keys() >= set(sources.values()):

@@ -147,7 +147,7 @@ def _report(result: Rewritten, original: onnx.ModelProto, target: str) -> Rewrit
             f"{b.node!r} was left as it is, because {b.reason}. If its indices repeat, give "
             "ONNX Runtime one thread, or it will now and then lose an update."
             for b in result.remaining
-            if b.operator == "ScatterND" and b not in remaining
+            if rules.scatter_reduction.name in b.reason and b not in remaining
         ]
     if "tf2onnx" in original.producer_name:
         mended = {change.rule for change in result.applied}

@@ -98,10 +98,18 @@ class Step:
             return False
         if attribute(self.node, "ceil_mode") or b"SAME" in attribute(self.node, "auto_pad", b""):
             return False
-        kernel, pads = (attribute(self.node, name, []) for name in ("kernel_shape", "pads"))
+        return any(n < least for n, least in zip(data.shape[2:], self.window_needs, strict=False))
+
+    @property
+    def window_needs(self) -> list[int]:
+        """The least size that a Conv or a pool needs on each axis after the channels."""
+        weights, pads = self.input(1), attribute(self.node, "pads", [])
+        kernel = attribute(self.node, "kernel_shape", weights.shape[2:] if weights else ())
         dilations = attribute(self.node, "dilations", [1] * len(kernel))
-        axes = enumerate(zip(data.shape[2:], kernel, dilations, strict=False))
-        return any(n + sum(pads[i :: len(kernel)]) <= (k - 1) * d for i, (n, k, d) in axes)
+        return [
+            (width - 1) * dilation + 1 - sum(pads[axis :: len(kernel)])
+            for axis, (width, dilation) in enumerate(zip(kernel, dilations, strict=False))
+        ]
 
     def input(self, position: int) -> Value | None:
         return self.inputs[position] if position < len(self.inputs) else None
