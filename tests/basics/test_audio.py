@@ -56,11 +56,29 @@ def test_every_format_gives_the_same_signal(name, clip, tmp_path):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_truncated_file_warns(name, clip, tmp_path):
+def test_a_truncated_file_gives_its_beginning(name, clip, tmp_path):
     path = write(tmp_path / name, clip, **({"movflags": "faststart"} if "m4a" in name else {}))
+    whole = ax.load_audio(path)
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 7 // 10])
-    with pytest.warns(UserWarning, match=f"{name} is truncated"):
-        assert 0 < len(ax.load_audio(path)) < len(clip)
+    audio = ax.load_audio(path)
+    assert len(clip) / 3 < len(audio) < len(clip)
+    np.testing.assert_allclose(audio[:-2000], whole[: len(audio) - 2000], atol=1e-4)
+
+
+@pytest.mark.parametrize("place", [0.3, 0.6])
+@pytest.mark.parametrize("name", ["clip.flac", "clip.mp3", "clip.ogg", *BY_FFMPEG])
+def test_damage_in_the_middle_is_refused_or_moves_nothing(name, place, speech, tmp_path):
+    path = write(tmp_path / name, speech[:240_000])
+    whole, data = ax.load_audio(path), bytearray(path.read_bytes())
+    start = int(place * len(data))
+    data[start : start + 4096] = bytes(4096)
+    path.write_bytes(data)
+    try:
+        audio = ax.load_audio(path)
+    except ax.AudioError as error:
+        assert f"{name} is damaged" in str(error)
+    else:
+        assert len(audio) == len(whole)
 
 
 @pytest.mark.parametrize(("rate", "channels"), [(22050, 1), (44100, 2), (48000, 6), (96000, 9)])

@@ -15,9 +15,15 @@ CONTENT = random.Random(0).randbytes(200_000)
 
 class Mirror(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
+        if self.server.redirects and self.path != "/elsewhere":
+            self.send_response(302)
+            self.send_header("Location", "/elsewhere")
+            return self.end_headers()
         start = int(self.headers.get("Range", "bytes=0-")[6:-1])
         self.server.asked.append((self.path, start))
         mood = self.server.moods.pop(0) if self.server.moods else "well"
+        if mood == "hangs up":
+            return None
         if isinstance(mood, int):
             return self.send_error(mood)
         start *= mood != "from the start"
@@ -39,7 +45,7 @@ def mirror(tmp_path, monkeypatch):
     for name in ("AUDIONNX_MODELS", "AUDIONNX_OFFLINE"):
         monkeypatch.delenv(name, raising=False)
     with http.server.HTTPServer(("127.0.0.1", 0), Mirror) as server:
-        server.asked = []
+        server.asked, server.redirects = [], False
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}/")
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -51,6 +57,13 @@ def test_it_retries_and_resumes_on_the_mirror(mirror):
     assert ax.model_path("m").read_bytes() == CONTENT
     paths, starts = zip(*mirror.asked, strict=True)
     assert set(paths) == {"/us/resolve/main/m.onnx"} and 0 == starts[1] < starts[2] < starts[3]
+
+
+@pytest.mark.parametrize("mood", [503, "hangs up", "breaks off"])
+def test_it_retries_after_a_redirect(mirror, mood):
+    mirror.moods, mirror.redirects = [mood], True
+    assert ax.model_path("m").read_bytes() == CONTENT
+    assert [path for path, _ in mirror.asked] == ["/elsewhere"] * 2
 
 
 def test_a_server_that_cannot_resume_starts_again(mirror):

@@ -21,10 +21,9 @@ def saved(folder, *channels, rate=16000):
 
 
 @pytest.mark.parametrize("gains", [(1, -1), (-0.8, 1), (1, -1, 0.9, -0.9)])
-def test_channels_that_cancel_give_the_loudest_alone(tmp_path, gains):
-    with pytest.warns(UserWarning, match="opposite phase"):
-        audio = ax.load_audio(saved(tmp_path, *(gain * tone(1) for gain in gains)))
-    np.testing.assert_allclose(audio, tone(1))
+def test_channels_that_cancel_are_refused(tmp_path, gains):
+    with pytest.raises(ax.AudioError, match=r"opposite phase.*channel="):
+        ax.load_audio(saved(tmp_path, *(gain * tone(1) for gain in gains)))
 
 
 @pytest.mark.filterwarnings("error")
@@ -39,15 +38,15 @@ def test_ordinary_channels_are_averaged_without_a_word(tmp_path):
         ax.load_audio(path, channel=2)
 
 
-def test_a_second_track_is_named_and_can_be_chosen(tmp_path):
+def test_a_second_track_must_be_chosen(tmp_path):
     with av.open(path := tmp_path / "a.mkv", "w") as container:
         tracks = [container.add_stream("flac", rate=16000, layout="mono") for _ in range(3)]
         for track, gain in zip(tracks, (0, 1, 0.5), strict=True):
             frame = av.AudioFrame.from_ndarray(gain * tone(1)[None], format="flt", layout="mono")
             frame.sample_rate, frame.pts = 16000, 0
             container.mux(track.encode(frame) + track.encode(None))
-    with pytest.warns(UserWarning, match="3 audio tracks, and only track 1"):
-        np.testing.assert_allclose(ax.load_audio(path), tone(1), atol=1e-4)
+    with pytest.raises(ax.AudioError, match=r"3 audio tracks.*track="):
+        ax.load_audio(path)
     np.testing.assert_allclose(ax.load_audio(path, track=2), tone(1) / 2, atol=1e-4)
     with pytest.raises(ax.AudioError, match="no track 3"):
         ax.load_audio(path, track=3)
@@ -71,23 +70,11 @@ def test_channels_that_cancel_are_noticed_behind(tmp_path, speech, fault):
     right = np.where(np.arange(len(left)) < 32_000 * (fault == "part of the way"), left, -left)
     common = {"offset": 0.02, "hum": 0.04 * np.sin(np.arange(len(left)) * np.pi / 160)}
     soundfile.write(tmp_path / "a.wav", (np.stack([left, right]) + common.get(fault, 0)).T, 16_000)
-    with pytest.warns(UserWarning, match="opposite phase"):
-        assert ax.load_audio(tmp_path / "a.wav")[-30_000:].std() > 0.9 * left[-30_000:].std()
+    with pytest.raises(ax.AudioError, match="opposite phase"):
+        ax.load_audio(tmp_path / "a.wav")
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("kind", ["RF64", "W64", "CAF", "AU"])
-def test_a_cut_file_is_called_so(tmp_path, speech, kind):
+def test_rarer_containers(tmp_path, speech, kind):
     soundfile.write(path := tmp_path / "a", speech[:32_000], 16_000, format=kind)
-    assert len(ax.load_audio(path)) == 32_000
-    path.write_bytes(path.read_bytes()[:40_000])
-    with pytest.warns(UserWarning, match="truncated"):
-        ax.load_audio(path)
-
-
-def test_a_wav_that_outgrew_its_header_is_read_whole(tmp_path, speech):
-    soundfile.write(path := tmp_path / "a.wav", speech[:48_000], 16_000)
-    content = path.read_bytes()
-    path.write_bytes(content[:40] + (32_000).to_bytes(4, "little") + content[44:])
-    with pytest.warns(UserWarning, match="longer than its header"):
-        assert len(ax.load_audio(path)) == 48_000
+    np.testing.assert_allclose(ax.load_audio(path), speech[:32_000], atol=1e-4)

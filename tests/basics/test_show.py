@@ -43,7 +43,7 @@ def test_a_missing_download_skips_a_cell_unless_all_is_required(tmp_path, monkey
         show.available("gtcrn")
 
 
-def test_an_upload_wins_until_the_path_changes(tmp_path, monkeypatch):
+def test_an_upload_wins_until_it_is_forgotten(tmp_path, monkeypatch):
     buttons = []
     monkeypatch.setattr(uploads, "display", buttons.append)
     first, second = tmp_path / "first.wav", tmp_path / "second.wav"
@@ -53,6 +53,10 @@ def test_an_upload_wins_until_the_path_changes(tmp_path, monkeypatch):
     saved = show.recording(first)
     assert (saved.name, saved.read_bytes()) == ("memo.m4a", b"sound")
     assert saved.parent.name.startswith("audionnx-")
+    assert show.recording(second) == second
+    buttons[-1].value = buttons[0].value
+    assert show.recording(second).name == "memo.m4a"
+    buttons[-1].click()  # the one that forgets it
     assert show.recording(second) == second
 
 

@@ -151,3 +151,12 @@ def test_state_is_checked_under_either_name_and_slips_are_explained():
         ax.record_vectors(model, {"a": {"x": x}}, state=state)
     with pytest.raises(ax.InputError, match="name its input"):
         ax.record_vectors(model, {"a": [x]}, state=state, context=1)
+
+
+@pytest.mark.parametrize("name", [None, "", 7])
+def test_a_case_with_no_name_is_refused(tmp_path, name):
+    content = json.loads(ax.data_path("silero_vectors.json").read_text())
+    content["cases"][0]["name"] = name
+    (tmp_path / "vectors.json").write_text(json.dumps(content))
+    with pytest.raises(ax.InputError, match="has no name"):
+        ax.check_port(tmp_path / "vectors.json", {"speech": []})

@@ -55,7 +55,7 @@ def audio(speech):
     ],
 )
 def test_bins_and_axes_come_from_the_model(model, kind, runtime, reference, audio):
-    result = ax.repair(model, runtime, audio=audio, features=kind)
+    result = ax.repair(model, runtime, audio=audio, features=kind, sample_rate=16000)
     assert result.verified, result
     assert "your word" in str(result)
     wanted = ax.run(model, {model.graph.input[0].name: reference(audio)})["y"]
@@ -90,7 +90,9 @@ def test_an_encoder_with_a_table_of_positions_gets_30_seconds_at_a_time(audio, t
 @pytest.mark.parametrize(("frames", "chunk"), [("t", 1600), ("10", 1600), ("10", None)])
 def test_a_streaming_model_gets_every_frame_once(frames, chunk, audio):
     model = model_of(STREAMING.replace("FRAMES", frames), w=(80, 3))
-    result = ax.repair(model, "onnxruntime", audio=audio, features="kaldi", chunk=chunk)
+    result = ax.repair(
+        model, "onnxruntime", audio=audio, features="kaldi", chunk=chunk, sample_rate=16000
+    )
     assert result.verified == bool(chunk), result
     how, ours, theirs = result.script.waveform, ax.Stream(result.model), ax.Stream(model)
     got = [ours.step({"audio": c})["y"] for c in ax.split_chunks(audio, how.chunk, how.context)]
@@ -155,7 +157,7 @@ def test_a_length_or_mask_of_unclear_meaning_is_a_guess(other, audio):
 @pytest.mark.parametrize("other", ["int64[b] cache_len", "bool[b, s] chunk_mask"])
 def test_another_length_or_mask_is_asked_for(other, audio):
     model, name = with_inputs(["int64[b] x_lens", other]), other.split()[-1]
-    arguments = {"audio": audio, "features": "kaldi", "state": {}}
+    arguments = {"audio": audio, "features": "kaldi", "state": {}, "sample_rate": 16000}
     with pytest.raises(ax.InputError, match=f"needs '{name}'"):
         ax.repair(model, "onnxruntime", **arguments)
     if name == "cache_len":

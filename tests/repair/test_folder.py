@@ -1,9 +1,11 @@
 """The folder that `audionnx repair` writes works alone, and its script can fail."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -14,6 +16,7 @@ import soxr
 import audionnx as ax
 from audionnx.cli import main
 from audionnx.ports.json_files import encode_tensor
+from audionnx.repair.folder import SCRIPTS
 from helpers import fetched, parse
 
 SPEECH = str(ax.data_path("speech.flac"))
@@ -56,7 +59,7 @@ def folder(tmp_path_factory):
         ("silero_vad", "openvino", ["--value", "sr=16000"]),
         ("silero_vad_16k_op15", "tract", ["--value", "sr=16000"]),
         ("silero_vad_op18_ifless", "tract", ["--value", "sr=16000"]),
-        ("silero_vad_16k_sequence", "openvino", []),
+        ("silero_vad_16k_sequence", "openvino", ["--sample-rate", "16000"]),
     ],
 )
 def test_silero_gives_its_authors_probabilities(authors, tmp_path, name, runtime, flags):
@@ -130,12 +133,90 @@ def test_malformed_json_is_refused(tmp_path, capsys, content):
     assert "does not hold feeds" in capsys.readouterr().err
 
 
-def test_the_script_still_runs_a_folder_in_the_layout_of_release_0_1(tmp_path):
-    ax.save_model(parse("g (float[2] x) => (float[2] y) { y = Neg(x) }"), tmp_path / "model.onnx")
-    settings = {"runtime": "tract", "inputs": ["x"], "outputs": ["y"], "state": {}}
-    (tmp_path / "settings.json").write_text(json.dumps(settings))
-    shutil.copy(ax.data_path("run_model.py"), tmp_path)
-    np.savez(tmp_path / "inputs.npz", x=np.float32([1, 2]))
-    for expected, passes in (([-1, -2], True), ([1, 2], False)):
-        np.savez(tmp_path / "expected.npz", y=np.float32(expected))
-        assert ("tract gives the expected outputs" in script(tmp_path).stdout) == passes
+NEGATE = "g (float[1, N] x) => (float[1, N] y) { y = Neg(x) }"
+
+
+@pytest.fixture(scope="module")
+def negating(speech):
+    return ax.repair(parse(NEGATE), "onnxruntime", audio=speech[20_000:24_000], sample_rate=8000)
+
+
+@pytest.mark.parametrize("name", ["wide.flac", "cut.wav", "joined.mp3"])
+def test_the_script_reads_what_load_audio_reads(negating, speech, tmp_path, name):
+    soundfile.write(path := tmp_path / name, np.stack([speech[:48_000]] * 2, 1), 44_100)
+    if name == "cut.wav":
+        path.write_bytes(path.read_bytes()[:100_001])
+    if name == "joined.mp3":
+        soundfile.write(tmp_path / "more.mp3", speech[:48_000], 32_000)
+        path.write_bytes(path.read_bytes() + (tmp_path / "more.mp3").read_bytes())
+    assert script(negating.save(tmp_path / "out"), path, tmp_path / "y.npz").returncode == 0
+    got = np.load(tmp_path / "y.npz")["y"].ravel()
+    np.testing.assert_array_equal(got, -ax.load_audio(path, 8000))
+
+
+@pytest.mark.parametrize(
+    ("name", "samples", "words"),
+    [
+        ("a.wav", np.float32([0, 9000]), "32768"),
+        ("a.wav", np.float32([0, np.nan]), "NaN"),
+        ("a.npz", np.float32([0, 9000]), "32768"),
+        ("a.npz", np.int16([0, 9]), "32768"),
+        ("a.npz", np.float32([0, np.nan]), "NaN"),
+    ],
+)
+def test_the_script_refuses_samples_that_would_be_misread(negating, tmp_path, name, samples, words):
+    np.savez(tmp_path / "a.npz", x=samples[None])
+    soundfile.write(tmp_path / "a.wav", samples, 8000, "FLOAT")
+    done = script(negating.save(tmp_path / "out"), tmp_path / name, tmp_path / "y.npz")
+    assert done.stderr.startswith("Cannot use") and words in done.stderr
+    assert not (tmp_path / "y.npz").exists()
+
+
+def test_feeds_verify_the_model_but_give_its_script_no_rate(speech, tmp_path):
+    result = ax.repair(parse(NEGATE), "onnxruntime", {"x": speech[None, 20_000:24_000]})
+    assert result.verified
+    folder = result.save(tmp_path / "out")
+    assert "--sample-rate" in script(folder, SPEECH, tmp_path / "y.npz").stderr
+    assert script(folder, folder / "inputs.npz", tmp_path / "y.npz").returncode == 0
+
+
+@pytest.mark.parametrize("moves", [0, 3])
+def test_an_interrupted_save_leaves_nothing(negating, tmp_path, monkeypatch, moves):
+    def rename(source, target):
+        if len(os.listdir(target.parent)) == moves:
+            raise KeyboardInterrupt
+        os.rename(source, target)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "rename", rename)
+        negating.save(tmp_path / "out")
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert (negating.save(tmp_path / "out") / "model.onnx").exists()
+
+
+def test_an_unwritable_place_is_found_before_the_work(negating, tmp_path, capsys):
+    (tmp_path / "file").touch()
+    assert repair(tmp_path / "absent.onnx", "tract", tmp_path / "file" / "out") == 2
+    assert "Cannot write in" in capsys.readouterr().err
+    done = script(negating.save(tmp_path / "out"), SPEECH, tmp_path / "file" / "y.npz")
+    assert done.stderr.startswith("Cannot write")
+
+
+def test_the_readme_names_the_source(folder):
+    digest = ax.load_vectors(folder / "vectors.json").model_sha256
+    readme = (folder / "README.md").read_text(encoding="utf-8")
+    assert f"from silero_vad.onnx (SHA-256 {digest})" in readme
+
+
+@pytest.mark.parametrize("name", ["run_model.py", "run_decoder.py"])
+def test_each_script_turns_telemetry_off(name, tmp_path):
+    shutil.copy(SCRIPTS / name, tmp_path)
+    keys = ["inputs", "outputs", "state", "kept", "flag"]
+    (tmp_path / "settings.json").write_text(json.dumps(dict.fromkeys(keys)))
+    np.savez(tmp_path / "inputs.npz")
+    code = f"""import os, runpy, sys; runpy.run_path({name!r})
+assert not {{"onnxruntime", "openvino"}} & sys.modules.keys()
+assert os.environ["ORT_DISABLE_TELEMETRY"] == os.environ["OPENVINO_TELEMETRY_OPTOUT"] == "1"
+"""
+    env = {key: value for key, value in os.environ.items() if "TELEMETRY" not in key}
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=env, check=True)

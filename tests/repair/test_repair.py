@@ -75,7 +75,7 @@ def test_a_length_taken_from_a_recording_is_a_guess(speech):
     model.graph.initializer.append(numpy_helper.from_array(np.int64([-1, 1, 1]), "column"))
     result = ax.repair(model, "tract", audio=speech)
     assert not result.verified and "axis 1 of 'x'" in result.assumed[0]
-    assert ax.repair(model, "tract", audio=speech, chunk=4000).verified
+    assert ax.repair(model, "tract", audio=speech, chunk=4000, sample_rate=16000).verified
 
 
 def test_what_cannot_be_repaired_is_named():
@@ -93,9 +93,10 @@ def test_a_speaker_vector_is_not_taken_for_the_recording(speech):
         ax.repair(model, "onnxruntime", audio=speech)
 
 
-def test_the_sample_rate_is_read_from_the_file_or_its_absence_is_said(speech):
+def test_the_sample_rate_is_read_from_the_file_or_is_a_guess(speech):
     model = parse("g (float[1, N] x) => (float[1, N] y) { y = Tanh(x) }")
-    assert "gives no sample rate" in str(ax.repair(model, "onnxruntime", audio=speech))
+    result = ax.repair(model, "onnxruntime", audio=speech)
+    assert result.undecided and "gives no sample rate" in result.assumed[0]
     model.metadata_props.add(key="sampling_rate", value="48000")
     assert ax.repair(model, "onnxruntime", audio=speech).script.waveform.sample_rate == 48000
 
@@ -108,3 +109,27 @@ def test_feeds_may_override_a_default(fix):
     feeds = {"x": [1.0, 2.0, 3.0], "gain": 2.0}
     result = fix(model, "tract", feeds)
     assert result.verified and ax.run(result.model, feeds, "tract")["y"].tolist() == [2, 4, 6]
+
+
+@pytest.mark.parametrize("rate", ["int64 sr", "float hertz", "int32[1, 1] input_2"])
+def test_a_made_up_rate_is_a_guess_under_any_name(rate):
+    name = rate.split()[-1]
+    model = parse(f"""g (float[1, 80, T] mel, {rate}) => (float[1, 80, T] y) {{
+        scale = Cast<to = 1>({name})  y = Mul(mel, scale) }}""")
+    result = ax.repair(model, "onnxruntime")
+    assert result.undecided and f"--value {name}=" in result.assumed[0]
+    value = [[8000]] if "[" in rate else 8000
+    assert ax.repair(model, "onnxruntime", values={name: value}).verified
+
+
+def test_a_bit_rate_is_not_taken_for_the_sample_rate(speech):
+    model = parse("g (float[1, N] x, float bitrate) => (float[1, N] y) { y = Div(x, bitrate) }")
+    result = ax.repair(model, "onnxruntime", audio=speech, values={"bitrate": 6000})
+    assert result.undecided and "gives no sample rate" in result.assumed[0]
+
+
+def test_a_size_that_was_only_seen_is_named_as_a_limit(speech):
+    feeds = {"x": speech[None, None, 20_000:21_234]}
+    assert "takes only size 1 on axis 1 of 'x'" in str(ax.repair(normaliser(), "tract", feeds))
+    stated = ax.repair(normaliser(), "tract", feeds, shapes={"x": ["b", 1, "n"]})
+    assert stated.verified and "takes only size" not in str(stated)

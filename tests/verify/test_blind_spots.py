@@ -38,8 +38,8 @@ def test_a_detector_that_never_fires_is_not_verified(threshold, verdict):
 def test_nan_is_never_passed_over_in_silence():
     model = parse("g (float[N] x) => (float[N] y, int64[1] n) { y = Sqrt(x)  n = Shape(x) }")
     assert ax.rewrite(model, "openvino", {"x": -abs(NOISE.ravel())}).check.undecided
-    with pytest.warns(UserWarning, match="'y' holds NaN"):
-        assert "of 'y' is NaN" in str(ax.repair(model, "openvino", {"x": NOISE.ravel()}))
+    result = ax.repair(model, "openvino", {"x": NOISE.ravel()})
+    assert result.undecided and "of 'y' is NaN" in str(result)
 
 
 def test_a_dynamic_axis_that_takes_one_size_is_reported():

@@ -1,19 +1,15 @@
 """Read audio as speech models want it: mono float32 between -1 and 1. See notebook 01."""
 
 import numbers
-import warnings
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from audionnx.decoding import read_mono
+from audionnx.decoding import LOUDEST_PLAUSIBLE, check_level, read_audio
 from audionnx.errors import AudioError
 from audionnx.files import PathLike, as_path
 
 Audio = NDArray[np.float32]
-
-# Float audio may pass 1 a little. 30 dB past it, these are integer samples that nobody scaled.
-LOUDEST_PLAUSIBLE = 32.0
 
 
 def load_audio(
@@ -25,14 +21,14 @@ def load_audio(
 ) -> Audio:
     """Decode a file by its content, average its channels and resample it with soxr.
 
-    A truncated file gives what it holds, with a warning. So does a file with several audio tracks,
-    or with channels that cancel.
+    A file holds what FFmpeg reads of it, so one that is cut short gives what is left. Damage in
+    the middle is an `AudioError`, and so is a choice that only you can make.
 
     Args:
         path: A recording in any usual format.
         sample_rate: The rate to give it, in hertz.
-        track: Which audio track to read, from 0. The default is the first that is not silent.
-        channel: Read this channel alone, from 0.
+        track: Which audio track to read, from 0. Needed if there are several.
+        channel: Read this channel alone, from 0. Needed if the channels cancel.
 
     Example:
         >>> import audionnx as ax
@@ -48,10 +44,10 @@ def load_audio(
     for name, index in (("track", track), ("channel", channel)):
         if index is not None and not (isinstance(index, numbers.Integral) and index >= 0):
             raise AudioError(f"{name} must be a whole number from 0 up, not {index!r}.")
-    audio, doubts = read_mono(path, sample_rate, track, channel)
-    for doubt in doubts:
-        warnings.warn(f"{path.name} {doubt}", stacklevel=2)
-    return as_audio(audio, path.name)
+    try:
+        return read_audio(path, sample_rate, track, channel)
+    except ValueError as error:
+        raise AudioError(str(error)) from error.__cause__
 
 
 def as_audio(samples: ArrayLike, name: str = "The audio") -> Audio:
@@ -76,15 +72,10 @@ def as_audio(samples: ArrayLike, name: str = "The audio") -> Audio:
         )
     if array.size <= 4096 and np.vdot(array, array) <= LOUDEST_PLAUSIBLE**2:
         return array.astype(np.float32, copy=False)  # one quick look clears a live chunk
-    peak = max(array.max(), -array.min())
-    if not peak < np.inf:
-        first = int(np.argmin(np.isfinite(array)))
-        raise AudioError(f"{name} has NaN or Inf at sample {first}. Repair or drop those samples.")
-    if peak > LOUDEST_PLAUSIBLE:
-        raise AudioError(
-            f"{name} peaks at {peak:.0f}, but must lie between -1 and 1. "
-            "If it holds int16 values, divide it by 32768."
-        )
+    try:
+        check_level(array, name)
+    except ValueError as error:
+        raise AudioError(str(error)) from None
     return array.astype(np.float32, copy=False)
 
 

@@ -1,9 +1,11 @@
-"""Decode a recording with FFmpeg, a piece at a time, and notice what is odd about the file."""
+"""Decode a recording with FFmpeg, to mono floats at the rate that a model wants.
+
+A repaired folder holds a copy of this file, so it imports nothing from audionnx.
+"""
 
 import itertools
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -11,155 +13,56 @@ import av
 import numpy as np
 import soxr
 
-from audionnx.errors import AudioError
-from audionnx.headers import missing_bytes, mp3_states_its_length
-
 # Playlist formats are left out, because FFmpeg would open whatever they point to.
 CONTAINERS = (
     "wav,w64,aiff,flac,mp3,ogg,mov,matroska,aac,ac3,au,caf,amr,asf,wv,nistsphere,"
     "avi,flv,mpeg,mpegts"
 )
-# A lossy file's stated duration includes its encoder's padding.
-PADDING_SECONDS = 0.15
-SILENT_POWER = 1e-7  # 70 dB below full scale
-# Averaging N unrelated channels keeps 1/N of their energy. A fifth of that means that they cancel.
-CANCELLED = 0.2
-MOST_LOST = 0.1  # the share of a recording's energy that may lie in frames which cancel
+# Float audio may pass 1 a little. 30 dB past it, these are integer samples that nobody scaled.
+LOUDEST_PLAUSIBLE = 32.0
 
 
-@dataclass
-class _Decoded:
-    """`energies` has each channel's, their average's, then `_cancelling`'s two figures."""
-
-    audio: np.ndarray
-    tracks: int
-    energies: np.ndarray
-    is_damaged: bool
-    is_overlong: bool = False
-
-
-def read_mono(
-    path: Path, sample_rate: int, track: int | None, channel: int | None
-) -> tuple[np.ndarray, list[str]]:
-    """The samples, and what the user should know about them."""
-    doubts, chosen = [], track or 0
-    found = _read(path, sample_rate, chosen, channel)
-    if track is None and found.tracks > 1:
-        while chosen + 1 < found.tracks and _is_silent(found):
-            found = _read(path, sample_rate, chosen := chosen + 1, channel)
-        doubts.append(
-            f"has {found.tracks} audio tracks, and only track {chosen} was read. "
-            "Choose one with load_audio(path, track=...)."
-        )
-    *channels, average, changes, lost = found.energies
-    cancels = average * len(channels) < CANCELLED * np.mean(channels) or lost > MOST_LOST * changes
-    if channel is None and cancels:
-        found = _read(path, sample_rate, chosen, loudest := int(np.argmax(channels)))
-        doubts.append(
-            f"has channels in opposite phase, which cancel, so only channel {loudest} was read. "
-            "Choose one with load_audio(path, channel=...)."
-        )
-    if found.is_overlong:
-        doubts.append("is longer than its header says, as after a crash. All of it was read.")
-    if found.is_damaged:
-        doubts.append(
-            f"is truncated or damaged: only {len(found.audio) / sample_rate:.2f} s "
-            "could be read. Copy or download it again."
-        )
-    return found.audio, doubts
-
-
-def _is_silent(found: _Decoded) -> bool:
-    return found.energies[:-2].max() <= SILENT_POWER * len(found.audio)
-
-
-def _read(path: Path, sample_rate: int, track: int, channel: int | None) -> _Decoded:
-    # An open file keeps FFmpeg from reading the name as a URL or trusting its extension.
-    with open(os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0)), "rb") as file:
-        missing = missing_bytes(file, path.stat().st_size)
-        try:
-            found = _decode(file, sample_rate, track, channel, ignore_length=missing < 0)
-        except (av.FFmpegError, OSError, IndexError) as error:
-            raise AudioError(
-                f"{path.name} is not an audio file, or is too damaged to open. "
-                "Check that it plays, or export it again as WAV or FLAC."
-            ) from error
-    found.is_damaged |= missing > 0
-    found.is_overlong = missing < 0
-    return found
-
-
-def _decode(
-    file: BinaryIO, sample_rate: int, track: int, channel: int | None, ignore_length: bool
-) -> _Decoded:
-    has_frame_count = mp3_states_its_length(file)
-    faults: list[Exception] = []
-    samples, energies = bytearray(), np.zeros(4)  # a bytearray grows without a second copy
-    with _open_container(file, ignore_length) as container:
-        if track >= (tracks := len(container.streams.audio)) > 0:
-            raise AudioError(f"There is no track {track}: the last is {tracks - 1}.")
-        stream = container.streams.audio[track]
-        # Joined recordings can change rate or channels part of the way through.
-        for (rate, channels, _), frames in itertools.groupby(
-            _frames(container, stream, faults),
-            lambda frame: (frame.sample_rate, frame.layout.nb_channels, frame.format.name),
-        ):
-            if channel is not None and channel >= channels:
-                raise AudioError(f"There is no channel {channel}: the last is {channels - 1}.")
-            heard = np.zeros(channels + 3)
-            for piece in _resampled(_mono(frames, channel, heard), rate, sample_rate):
-                samples += piece.tobytes()
-            energies = max(energies, heard, key=np.sum)
-        kind = container.format.name.split(",")[0]
-        if stream.duration and stream.time_base:
-            stated = float(stream.duration * stream.time_base)
-        else:
-            alone = len(container.streams) == 1
-            stated = (container.duration or 0) / av.time_base if alone else 0.0
+def read_audio(
+    path: Path, sample_rate: int, track: int | None = None, channel: int | None = None
+) -> np.ndarray:
+    """What FFmpeg reads of the file, as mono float32. Raises `ValueError` with the cause."""
+    samples = bytearray()  # it grows without a second copy
+    try:
+        # A file with no name keeps FFmpeg from reading that as a URL or trusting its extension.
+        descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        with open(descriptor, "rb") as file, _open_container(file) as container:
+            frames = _frames(container, _choose_track(container, track, path.name), path.name)
+            # Joined recordings can change their form part of the way through.
+            for (rate, _, _), part in itertools.groupby(frames, _form):
+                resampler = soxr.ResampleStream(rate, sample_rate, 1)
+                for piece in _mono(part, channel, path.name):
+                    samples += resampler.resample_chunk(piece).tobytes()
+                samples += resampler.resample_chunk(np.zeros(0, np.float32), last=True).tobytes()
+    except (av.FFmpegError, OSError) as error:
+        raise ValueError(
+            f"{path.name} is not an audio file, or cannot be read ({error.strerror}). "
+            "Check that it plays, or export it again as WAV or FLAC."
+        ) from error
     audio = np.frombuffer(samples, np.float32)
-    if faults and not len(audio):
-        raise faults[0]
-    if kind == "mov" and 0 < len(audio) / sample_rate - stated < PADDING_SECONDS:
-        audio = audio[: round(stated * sample_rate)]  # AAC pads its last frame
-    slack = {"flac": 0.001, "wv": 0.001, "mov": PADDING_SECONDS, "matroska": PADDING_SECONDS}
-    if has_frame_count:
-        slack["mp3"] = PADDING_SECONDS
-    is_short = stated - len(audio) / sample_rate > slack.get(kind, np.inf)
-    return _Decoded(audio, tracks, energies, bool(faults) or is_short)
+    check_level(audio, path.name)
+    return audio
 
 
-def _mono(frames: Iterable[Any], channel: int | None, energies: np.ndarray) -> Iterator[np.ndarray]:
-    """Each frame's one channel, or their average. Their energies are added to `energies`."""
-    to_float = av.AudioResampler(format="flt")
-    for frame in itertools.chain.from_iterable(map(to_float.resample, frames)):
-        table = frame.to_ndarray().reshape(-1, frame.layout.nb_channels)
-        mono = table.mean(axis=1) if channel is None else table[:, channel].copy()
-        energies[:-2] += [*np.einsum("ij,ij->j", table, table), np.vdot(mono, mono)]
-        if channel is None and table.shape[1] > 1:
-            energies[-2:] += _cancelling(table, mono)
-        yield mono
+def check_level(audio: np.ndarray, name: str) -> None:
+    """Refuse NaN, Inf, and floats on the scale of int16."""
+    peak = max(audio.max(initial=0), -audio.min(initial=0))
+    if not np.isfinite(peak):
+        first = int(np.argmin(np.isfinite(audio)))
+        raise ValueError(f"{name} has NaN or Inf at sample {first}. Repair or drop those samples.")
+    if peak > LOUDEST_PLAUSIBLE:
+        raise ValueError(
+            f"{name} peaks at {peak:.0f}, but must lie between -1 and 1. "
+            "If it holds int16 values, divide it by 32768."
+        )
 
 
-def _cancelling(table: np.ndarray, mono: np.ndarray) -> tuple[float, float]:
-    """The energy of a frame's changes, which leave out an offset or a hum; and that again if
-    averaging loses it."""
-    steps, left, count = np.diff(table, axis=0), np.diff(mono), table.shape[1]
-    energy = float(np.vdot(steps, steps)) / count
-    return energy, energy * bool(np.vdot(left, left) * count < CANCELLED * energy)
-
-
-def _resampled(pieces: Iterable[np.ndarray], rate: int, wanted: int) -> Iterator[np.ndarray]:
-    if rate == wanted:
-        yield from pieces
-        return
-    resampler = soxr.ResampleStream(rate, wanted, 1)
-    yield from map(resampler.resample_chunk, pieces)
-    yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
-
-
-def _open_container(file: BinaryIO, ignore_length: bool) -> Any:
-    settings = {"format_whitelist": CONTAINERS} | ({"ignore_length": "1"} if ignore_length else {})
-    options: dict[str, Any] = {"container_options": settings}
+def _open_container(file: BinaryIO) -> Any:
+    options: dict[str, Any] = {"container_options": {"format_whitelist": CONTAINERS}}
     try:
         return av.open(file, "r", **options)
     except UnicodeDecodeError:  # older PyAV releases insist on UTF-8 tags
@@ -168,12 +71,73 @@ def _open_container(file: BinaryIO, ignore_length: bool) -> Any:
         return av.open(file, "r", **options)
 
 
-def _frames(container: Any, stream: Any, faults: list[Exception]) -> Iterator[Any]:
-    try:
-        for packet in container.demux(stream):
-            try:
-                yield from packet.decode()
-            except av.InvalidDataError as fault:
-                faults.append(fault)
-    except av.FFmpegError as fault:
-        faults.append(fault)
+def _choose_track(container: Any, track: int | None, name: str) -> Any:
+    tracks = container.streams.audio
+    if not tracks:
+        raise ValueError(f"{name} is not an audio file: it has no audio track.")
+    if track is None and len(tracks) > 1:
+        raise ValueError(
+            f"{name} has {len(tracks)} audio tracks. Choose one with load_audio(path, track=...), "
+            "counting from 0, or save it as a file of its own."
+        )
+    if track is not None and track >= len(tracks):
+        raise ValueError(f"{name} has no track {track}: the last is {len(tracks) - 1}.")
+    return tracks[track or 0]
+
+
+def _frames(container: Any, track: Any, name: str) -> Iterator[Any]:
+    """A cut at either end loses only that end. A hole would move everything after it."""
+    # FFmpeg may pass over damage with only a jump in the timestamps. FLAC's are exact.
+    jitter = 0.001 if container.format.name == "flac" else 0.1
+    seconds, due, fault = 0.0, 0.0, None
+    for packet in container.demux(track):
+        try:
+            frames = packet.decode()
+        except av.InvalidDataError as error:
+            fault = error
+            continue
+        for frame in frames:
+            start = due if frame.time is None else frame.time
+            if seconds and (fault or start > due + jitter):
+                raise ValueError(
+                    f"{name} is damaged: audio is missing after {seconds:.2f} s. Copy or download "
+                    "it again, or repair it in an audio editor and export it as WAV or FLAC."
+                )
+            duration = frame.samples / frame.sample_rate
+            seconds, due, fault = seconds + duration, start + duration, None
+            yield frame
+    if fault and not seconds:
+        raise fault
+
+
+def _form(frame: Any) -> tuple[int, int, str]:
+    return frame.sample_rate, frame.layout.nb_channels, frame.format.name
+
+
+def _mono(frames: Iterable[Any], channel: int | None, name: str) -> Iterator[np.ndarray]:
+    """Each frame's one channel, or the average of them all."""
+    to_float = av.AudioResampler(format="flt")
+    total, cancelled = np.zeros(2), np.zeros(2)
+    for frame in itertools.chain.from_iterable(map(to_float.resample, frames)):
+        table = frame.to_ndarray().reshape(-1, frame.layout.nb_channels)  # [samples, channels]
+        if channel is not None:
+            if channel >= table.shape[1]:
+                raise ValueError(f"{name} has no channel {channel}. They count from 0.")
+            table = table[:, [channel]]
+        if table.shape[1] > 1:
+            # Unrelated channels have as much energy added up as apart. A fifth means they cancel.
+            apart, added = _energies(table), _energies(table.sum(axis=1))
+            total += apart
+            cancelled += np.where(added < apart / 5, apart, 0)
+        yield table.mean(axis=1)
+    if (cancelled > total / 10).any():
+        raise ValueError(
+            f"{name} has channels in opposite phase, which cancel. Choose one with "
+            "load_audio(path, channel=...), counting from 0, or save it as a file of its own."
+        )
+
+
+def _energies(samples: np.ndarray) -> np.ndarray:
+    """That of the samples, and that of their changes, which leave out an offset or a hum."""
+    changes = np.diff(samples, axis=0)
+    return np.array([np.vdot(samples, samples), np.vdot(changes, changes)])

@@ -48,7 +48,8 @@ def download(url: str, path: Path, size: int, title: str) -> None:
         path.open("ab") as file,
         progress(title, size, "B", at_once=True) as bar,
     ):
-        session.mount(url, HTTPAdapter(max_retries=retry))
+        for scheme in ("http://", "https://"):  # a hub redirects to another host
+            session.mount(scheme, HTTPAdapter(max_retries=retry))
         stalls = 0
         while (start := file.tell()) < size:
             headers = {"Accept-Encoding": "identity"}

@@ -1,6 +1,7 @@
 """Where audionnx keeps things, and writing that never leaves half a file."""
 
 import os
+import tempfile
 import uuid
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -29,6 +30,21 @@ def course_dir() -> Path:
     """The folder that holds notebooks/ and data/: inside an installed wheel, or the checkout."""
     package = Path(__file__).resolve().parent
     return package / "course" if (package / "course").is_dir() else package.parents[1]
+
+
+def scratch_folder(folder: Path) -> tempfile.TemporaryDirectory[str]:
+    """A temporary folder on the disk of `folder`, so that a file moves there in one step."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    try:
+        return tempfile.TemporaryDirectory(prefix=".audionnx-", dir=nearest)
+    except OSError as error:
+        problem = f"Cannot write in {nearest} ({error.strerror}). Choose another folder."
+        raise type(error)(problem) from None
+
+
+def check_writable(folder: Path) -> None:
+    """Call this before long work whose result goes into `folder`."""
+    scratch_folder(folder).cleanup()
 
 
 @contextmanager

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--inputs", metavar="FILE", help="feeds by input name, as .npz or .json")
     add("--chunk", type=int, metavar="N", help="new samples in each call")
     add("--context", type=int, metavar="N", help="earlier samples to put before each chunk")
-    add("--sample-rate", type=int, metavar="HZ", help="the model's rate (usually 16000)")
+    add("--sample-rate", type=int, metavar="HZ", help="the model's rate, if its file does not say")
     add("--features", choices=("whisper", "kaldi"), help="put this front end before the model")
     for flag, example, meaning in (
         ("--shape", "NAME=1,576", "fix an input's shape; a word keeps an axis dynamic"),
@@ -37,10 +37,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     from audionnx.graph.load import load_model
     from audionnx.ports.feed_files import load_calls
-    from audionnx.repair.folder import refuse_to_overwrite
+    from audionnx.repair.folder import check_destination
     from audionnx.repair.procedure import repair
 
-    refuse_to_overwrite(options.out)
+    check_destination(options.out)
     model = load_model(options.model)
     shapes = {name: _shape(text) for name, text in _pairs("--shape", options.shape).items()}
     values = {n: _value(model, n, text) for n, text in _pairs("--value", options.value).items()}

@@ -5,7 +5,6 @@ and 2 if something is missing or wrong in the arguments.
 """
 
 import argparse
-from pathlib import Path
 
 from audionnx.errors import InputError
 from audionnx.report import print_anywhere, printable
@@ -27,13 +26,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
+    from audionnx.files import as_path, check_writable
     from audionnx.graph.feeds import load_feeds
     from audionnx.graph.load import save_model
     from audionnx.transform.streaming.refusal import NotStreamable
     from audionnx.transform.streaming.transform import make_streaming
 
-    if Path(options.out).exists():
+    if as_path(options.out).exists():
         raise InputError(f"{options.out} exists already. Choose another name, or delete it.")
+    check_writable(as_path(options.out).parent)
     feeds = load_feeds(options.inputs) if options.inputs else None
     try:
         result = make_streaming(options.model, options.chunk, _axes(options.time_axis), feeds=feeds)

@@ -41,7 +41,7 @@ class PortCheck(Report):
 
     @property
     def ok(self) -> bool:
-        return self.case is None
+        return self.case is None and self.chunk is None
 
     def blocks(self) -> Iterator[Block]:
         if not self.ok:

@@ -210,6 +210,8 @@ def load_vectors(path: PathLike, model: ModelLike | None = None) -> Vectors:
         cases = {}
         for case in content["cases"]:
             turns = list(map(_decode_turn, case["chunks"]))
+            if not isinstance(case["name"], str) or not case["name"]:
+                raise ValueError("one of its cases has no name")
             if case["name"] in cases:
                 raise ValueError(f"it holds the case {case['name']!r} twice")
             tensors = turns[0].outputs | turns[0].state_after

@@ -40,7 +40,9 @@ class RepairedDecoder(Repaired):
     def save(self, folder: PathLike) -> Path:
         """Write the models, a README, the original's steps and `run_model.py`. Replaces no file."""
         models = self.first, self.model
-        return write_decoder(folder, models, self.loop, self._repr_markdown_(), self.doubts())
+        return write_decoder(
+            folder, models, self.loop, self.source, self._repr_markdown_(), self.doubts()
+        )
 
     def blocks(self) -> Iterator[Block]:
         yield from super().blocks()
@@ -116,7 +118,7 @@ def repair_decoder(
         check=check,
         warnings=[],
         notes=list(dict.fromkeys(note for part in parts for note in part.notes)),
-        script=Script(target, halves.state, calls[0], None, None, []),
+        script=Script(target, halves.state, calls[0], None, None, [], []),
         first=models[0],
         loop=Loop(
             target,

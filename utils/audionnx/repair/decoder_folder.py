@@ -8,17 +8,17 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from audionnx.assets import data_path
 from audionnx.files import PathLike, save_arrays
 from audionnx.graph.load import save_model
 from audionnx.graph.signature import Arrays, input_specs, output_specs
-from audionnx.repair.folder import staging
+from audionnx.repair.folder import SCRIPTS, staging
+from audionnx.report import escape_markdown
 
 FORMAT, VERSION = "audionnx-repair-decoder", 1
 _README = """\
 # A decoder for {runtime}
 
-`audionnx repair` wrote this folder.
+`audionnx repair` wrote this folder from {source}.
 
 {report}
 
@@ -57,6 +57,7 @@ def write_decoder(
     folder: PathLike,
     models: tuple[onnx.ModelProto, onnx.ModelProto],
     loop: Loop,
+    source: str,
     report: str,
     doubts: list[str],
 ) -> Path:
@@ -81,9 +82,11 @@ def write_decoder(
         save_arrays(staged / "inputs.npz", steady | _by_step(steps, steady))
         save_arrays(staged / "expected.npz", _by_step(loop.expected, {}))
         (staged / "settings.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
-        readme = _README.format(runtime=loop.runtime, report=report, files=about)
+        readme = _README.format(
+            runtime=loop.runtime, source=escape_markdown(source), report=report, files=about
+        )
         (staged / "README.md").write_text(readme, encoding="utf-8")
-        shutil.copyfile(data_path("run_decoder.py"), staged / "run_model.py")
+        shutil.copyfile(SCRIPTS / "run_decoder.py", staged / "run_model.py")
     return Path(folder).expanduser()
 
 

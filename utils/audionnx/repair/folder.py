@@ -5,27 +5,28 @@ import dataclasses
 import json
 import os
 import shutil
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
 
-from audionnx.assets import data_path
-from audionnx.files import PathLike, save_arrays
+from audionnx import decoding
+from audionnx.files import PathLike, as_path, check_writable, save_arrays, scratch_folder
 from audionnx.graph.load import save_model
 from audionnx.graph.signature import Arrays, input_specs, output_specs
 from audionnx.ports.vectors import Vectors
 from audionnx.repair.waveform import Waveform
+from audionnx.report import escape_markdown
 
 FORMAT, VERSION = "audionnx-repair", 1
 FILES = ("model.onnx", "README.md", "run_model.py", "settings.json", "inputs.npz", "vectors.json")
-DECODER_FILES = ("first_step.onnx", "expected.npz")
+OPTIONAL_FILES = ("decoding.py", "first_step.onnx", "expected.npz")
+SCRIPTS = Path(__file__).with_name("scripts")
 _README = """\
 # A model for {runtime}
 
-`audionnx repair` wrote this folder.
+`audionnx repair` wrote this folder from {source}.
 
 {report}
 
@@ -35,7 +36,7 @@ _README = """\
 
 ```bash
 python run_model.py  # {self_test}
-python run_model.py {source} results.npz
+python run_model.py {example} results.npz
 ```
 
 {how} The results hold each output under its name, with the chunks along a new first axis.
@@ -49,7 +50,10 @@ _ABOUT_ARRAYS = (
 
 @dataclass(frozen=True)
 class Script:
-    """What `run_model.py` needs. `example` is one call from fresh state, for the original."""
+    """What `run_model.py` needs. `example` is one call from fresh state, for the original.
+
+    While anything is `unknown`, the script takes arrays but no recording.
+    """
 
     runtime: str
     state: dict[str, str]
@@ -57,34 +61,52 @@ class Script:
     waveform: Waveform | None
     vectors: Vectors | None
     cautions: list[str]
+    unknown: list[str]
 
 
-def refuse_to_overwrite(folder: PathLike) -> Path:
-    folder = Path(folder).expanduser()
+def check_destination(folder: PathLike) -> Path:
+    """Refuse a folder that cannot be written, or in which a file would be replaced."""
+    folder = as_path(folder)
     if os.path.lexists(folder) and not folder.is_dir():
         raise FileExistsError(f"{folder} exists, and is not a folder. Choose another name.")
-    for name in FILES + DECODER_FILES:
+    _refuse_to_replace(folder, FILES + OPTIONAL_FILES)
+    check_writable(folder)
+    return folder
+
+
+def _refuse_to_replace(folder: Path, names: Iterable[str]) -> None:
+    for name in names:
         if os.path.lexists(folder / name):
             raise FileExistsError(f"{folder / name} exists. Choose another folder.")
-    return folder
 
 
 @contextlib.contextmanager
 def staging(folder: PathLike) -> Iterator[Path]:
-    """Somewhere to write first, so that a failure leaves no half of a folder."""
-    folder = refuse_to_overwrite(folder)
-    with tempfile.TemporaryDirectory() as name:
-        yield Path(name)
+    """Somewhere to write first, so that a failure leaves no half of a file or of a folder."""
+    folder = check_destination(folder)
+    with scratch_folder(folder) as scratch:
+        yield Path(scratch)
+        names = os.listdir(scratch)
+        _refuse_to_replace(folder, names)
         folder.mkdir(parents=True, exist_ok=True)
-        for file in Path(name).iterdir():
-            shutil.move(file, folder)
+        try:
+            for name in names:
+                Path(scratch, name).rename(folder / name)
+        except BaseException:  # Ctrl-C too
+            for name in set(names) - set(os.listdir(scratch)):
+                (folder / name).unlink()
+            raise
 
 
 def write_folder(
-    folder: PathLike, model: onnx.ModelProto, script: Script, report: str, doubts: list[str]
+    folder: PathLike,
+    model: onnx.ModelProto,
+    script: Script,
+    source: str,
+    report: str,
+    doubts: list[str],
 ) -> Path:
     """`report` is Markdown for the README. The script prints the `doubts` at every run."""
-    folder = refuse_to_overwrite(folder)
     settings = {
         "format": FORMAT,
         "version": VERSION,
@@ -95,6 +117,7 @@ def write_folder(
         "waveform": script.waveform and dataclasses.asdict(script.waveform),
         "doubts": doubts,
         "cautions": script.cautions,
+        "unknown": script.unknown,
     }
     with staging(folder) as staged:
         save_model(model, staged / "model.onnx")
@@ -102,18 +125,22 @@ def write_folder(
         if script.vectors:
             script.vectors.save(staged / "vectors.json")
         (staged / "settings.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
-        (staged / "README.md").write_text(_readme(script, report), encoding="utf-8")
-        shutil.copyfile(data_path("run_model.py"), staged / "run_model.py")
-    return folder
+        (staged / "README.md").write_text(_readme(script, source, report), encoding="utf-8")
+        shutil.copyfile(SCRIPTS / "run_model.py", staged / "run_model.py")
+        if script.waveform:
+            shutil.copyfile(decoding.__file__, staged / "decoding.py")
+    return as_path(folder)
 
 
-def _readme(script: Script, report: str) -> str:
+def _readme(script: Script, source: str, report: str) -> str:
+    takes_audio = script.waveform and not script.unknown
     self_test = "checks it against vectors.json, which the original model gave"
     return _README.format(
         runtime=script.runtime,
+        source=escape_markdown(source),
         report=report,
-        packages=f"numpy {script.runtime}" + " av soxr" * bool(script.waveform),
+        packages=f"numpy {script.runtime} av soxr" if takes_audio else f"numpy {script.runtime}",
         self_test=self_test if script.vectors else "only runs it: there is nothing to compare with",
-        source="speech.wav" if script.waveform else "features.npz",
-        how="It reads any usual audio format." if script.waveform else _ABOUT_ARRAYS,
+        example="speech.wav" if takes_audio else "features.npz",
+        how="It reads any usual audio format." if takes_audio else _ABOUT_ARRAYS,
     )

@@ -9,12 +9,13 @@ import onnx
 from numpy.typing import ArrayLike
 
 from audionnx.errors import InputError
-from audionnx.files import PathLike
+from audionnx.files import PathLike, as_path
 from audionnx.graph.edit import with_fed_defaults_required
 from audionnx.graph.facts import Shapes, fix_inputs
 from audionnx.graph.load import ModelLike, as_model
 from audionnx.graph.merged import as_merged
 from audionnx.graph.signature import Arrays, Feeds, check_names, input_specs
+from audionnx.ports.vectors import file_hash
 from audionnx.repair.decoder import repair_decoder
 from audionnx.repair.evidence import vectors_from
 from audionnx.repair.folder import Script
@@ -68,7 +69,8 @@ def repair(
         audio: A recording, as a path or as samples, for a model that takes a waveform.
         chunk: How many new samples a call takes.
         context: How many samples from before the chunk go in front of it.
-        sample_rate: The model's rate. The default is that in its inputs or metadata, or 16000.
+        sample_rate: The model's rate. The default is that in its inputs or metadata. With
+            neither, 16000 is a guess.
         state: `{input: output}`. The default is what `find_state` finds.
         features: `"whisper"` or `"kaldi"`. That front end is put before a model that takes mel
             features, so that the result takes a waveform (notebook 17).
@@ -96,12 +98,21 @@ def repair(
     def repair_part(part: onnx.ModelProto, asked: Request, facts: Shapes | None) -> Repaired:
         return _repair(model if part is original else part, part, target, asked, facts, opset)
 
+    is_decoding = features is None and state != {} and not request.is_about_audio
+    merged = as_merged(original) if is_decoding else None
     if features is not None:
-        return repair_with_features(original, features, request, shapes, repair_part)
-    merged = None if state == {} or request.is_about_audio else as_merged(original)
-    if merged and merged.flag not in constants:
-        return repair_decoder(original, merged, target, request, shapes, repair_part)
-    return _repair(model, original, target, request, shapes, opset)
+        result = repair_with_features(original, features, request, shapes, repair_part)
+    elif merged and merged.flag not in constants:
+        result = repair_decoder(original, merged, target, request, shapes, repair_part)
+    else:
+        result = _repair(model, original, target, request, shapes, opset)
+    return dataclasses.replace(result, source=_name_of(model))
+
+
+def _name_of(model: ModelLike) -> str:
+    if isinstance(model, onnx.ModelProto):
+        return f"the graph {model.graph.name!r} (SHA-256 {file_hash(model)})"
+    return f"{as_path(model).name} (SHA-256 {file_hash(model)})"
 
 
 def _repair(
@@ -138,7 +149,13 @@ def _repair(
     guessed = [fact for fact in found.facts if _is_guess(fact, usage)]
     facts += [str(fact) for fact in found.facts if fact not in guessed]
     assumed = [f"In the model, {fact}. {_how_to_confirm(fact)}" for fact in guessed]
-    assumed += usage.guesses
+    assumed += usage.guesses + spoiled
+    limits = [
+        f"The result takes only size {fact.content} on axis {fact.axis} of {fact.name!r}, the one "
+        "that it was fed. For another size, repair the original again with feeds of that size."
+        for fact in found.facts
+        if fact.axis is not None and fact not in guessed
+    ]
     applied = result.applied
     if facts or guessed:
         names = dict.fromkeys([*(shapes or {}), *constants, *(fact.name for fact in found.facts)])
@@ -149,7 +166,6 @@ def _repair(
     doubts = unresponsive_outputs(result.model, target, usage) if runs else []
     if doubts and usage.state and chunk and context is None:
         assumed.append("A chunk has no context. Give context= (--context), even if it is 0.")
-    doubts += spoiled
     for doubt in doubts:
         warnings.warn(doubt, stacklevel=4)
     script = _script(original, result.model, target, usage)
@@ -162,7 +178,9 @@ def _repair(
         remaining=result.remaining,
         check=result.check,
         warnings=doubts,
-        notes=result.notes + usage.cautions,
+        notes=result.notes
+        + limits
+        + [f"The script takes no recording. {gap}" for gap in usage.unknown],
         script=dataclasses.replace(script, vectors=vectors),
     )
 
@@ -196,14 +214,16 @@ def _how_to_confirm(fact: Fact) -> str:
 def _script(
     original: onnx.ModelProto, repaired: onnx.ModelProto, target: str, usage: Usage
 ) -> Script:
-    first, waveform, cautions = usage.trial.calls[0], usage.waveform, list(usage.cautions)
+    first, waveform, cautions = usage.trial.calls[0], usage.waveform, []
     if waveform and waveform.chunk is None:
         shape = input_specs(repaired)[waveform.input].shape or ()
         for size in (size for size in shape if isinstance(size, int) and size > 1):
             waveform = dataclasses.replace(waveform, chunk=size)
             cautions.append(f"The model takes only {size} samples, so a recording is cut up.")
     example = first | _fresh_state(original, usage.state, first)
-    return Script(check_runtime(target), usage.state, example, waveform, None, cautions)
+    return Script(
+        check_runtime(target), usage.state, example, waveform, None, cautions, usage.unknown
+    )
 
 
 def _fresh_state(model: onnx.ModelProto, state: dict[str, str], call: Arrays) -> Arrays:

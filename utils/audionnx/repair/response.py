@@ -49,10 +49,12 @@ def unresponsive_outputs(model: onnx.ModelProto, runtime: str, usage: Usage) -> 
 
 
 def spoiled_outputs(judge: Judge) -> list[str]:
+    """NaN in both models is no agreement, so each of these keeps a result from being verified."""
     witness = judge.reference()
     runs = witness.answer(judge.trial).runs if witness else []
     return [
-        f"{output!r} holds NaN on {judge.trial.label}, as it does in the original."
+        f"{output!r} is right where the original holds NaN on {judge.trial.label}, and nothing "
+        "could be compared. Give feeds= (--inputs) on which it is finite, or run `audionnx doctor`."
         for output in (runs[0] if runs else ())
         if nan_share(column(runs, output))
     ]

@@ -16,8 +16,9 @@ from audionnx.rewrite.result import Applied, Blocker, Check, blocker_rows
 class Repaired(Report):
     """A model for one runtime, with what was done to it, what was guessed and what is left.
 
-    `facts` are the sizes and values now fixed in the model that came from you. `assumed` are those
-    that were guessed, in the model or in its script. `warnings` are signs that it is fed wrongly.
+    `facts` are the sizes and values now fixed in the model, which you stated or fed it. `assumed`
+    are the guesses, in the model or in its script. `warnings` are signs that it is fed wrongly.
+    `source` names the original.
     """
 
     model: onnx.ModelProto = field(repr=False)
@@ -30,6 +31,7 @@ class Repaired(Report):
     warnings: list[str]
     notes: list[str]
     script: Script = field(repr=False)
+    source: str = field(default="", kw_only=True)
 
     @property
     def verified(self) -> bool:
@@ -46,7 +48,9 @@ class Repaired(Report):
 
         No file is ever replaced. docs/repair.md describes the folder.
         """
-        return write_folder(folder, self.model, self.script, self._repr_markdown_(), self.doubts())
+        return write_folder(
+            folder, self.model, self.script, self.source, self._repr_markdown_(), self.doubts()
+        )
 
     def doubts(self) -> list[str]:
         """What the saved script prints at every run."""
@@ -69,8 +73,8 @@ class Repaired(Report):
             yield Table(["applied", "what it does"], [(a.rule, a.summary) for a in self.applied])
         else:
             yield Field("Applied", "nothing")
-        yield Field("Fixed by your facts", "; ".join(self.facts) or "nothing")
-        if self.script.waveform:
+        yield Field("Fixed in the model", "; ".join(self.facts) or "nothing")
+        if self.script.waveform and not self.script.unknown:
             yield Field("A recording", self.script.waveform)
         if rows := blocker_rows(self.remaining, self.check):
             yield Table(["still blocked by", "operator", "why"], rows[:10])

@@ -16,7 +16,7 @@ from audionnx.audio import Audio, as_audio, load_audio
 from audionnx.errors import AudioError, InputError
 from audionnx.features.attach import takes_features
 from audionnx.files import PathLike
-from audionnx.graph.feeds import SAMPLE_RATE, is_rate, plausible_feeds
+from audionnx.graph.feeds import SAMPLE_RATE, is_count, is_rate, plausible_feeds
 from audionnx.graph.signature import Arrays, input_specs
 from audionnx.graph.state import checked_state
 from audionnx.repair.steps import as_prompt, one_more, takes_tokens
@@ -68,7 +68,7 @@ class Usage:
     """`trial` is what the repair is checked on, and `speech` a recording as calls, if one fits.
 
     `guesses` are built into the saved script, and `made_up` inputs have no size or value that the
-    user vouched for. `cautions` are doubts about a recording that leave the model itself verified.
+    user vouched for. `unknown` is what a recording would need, where only feeds were given.
     """
 
     trial: Trial
@@ -77,7 +77,7 @@ class Usage:
     speech: Trial | None = None
     made_up: set[str] = field(default_factory=set)
     guesses: list[str] = field(default_factory=list)
-    cautions: list[str] = field(default_factory=list)
+    unknown: list[str] = field(default_factory=list)
 
 
 def usage_of(original: onnx.ModelProto, fixed: onnx.ModelProto, request: Request) -> Usage:
@@ -92,12 +92,17 @@ def usage_of(original: onnx.ModelProto, fixed: onnx.ModelProto, request: Request
             specs = {name: spec for name, spec in input_specs(fixed).items() if name in free}
             advice = f"{GIVE_FEATURES} " * (not names and takes_features(fixed, specs)) + GIVE_FEEDS
             raise InputError(_no_waveform(fixed, names, state), advice=advice)
+        # A name cannot show which number is a sample rate, so every made-up one is a guess.
+        for name, array in free.items():
+            if name in usage.made_up and array.size == 1 and not is_count(name, array):
+                usage.guesses.append(f"{name!r} is {array.item()}. {_how_to_give(name, array)}")
         return usage
 
-    waveform = usage.waveform = _waveform(fixed, names[0], example, request, usage)
+    rate = sample_rate_of(original, example, request)
+    waveform = usage.waveform = _waveform(fixed, names[0], example, rate, request, usage)
     follow = {waveform.input, *waveform.lengths, *waveform.masks}
     for name in sorted(usage.made_up - follow - state.keys()):
-        hint = f"Pass values= (--value {name}=...)." if example[name].size == 1 else GIVE_FEEDS
+        hint = _how_to_give(name, example[name])
         if request.audio is not None:
             problem = f"Besides the recording, the model needs {name!r}, which only you can know."
             raise InputError(problem, name, advice=hint)
@@ -113,6 +118,10 @@ def usage_of(original: onnx.ModelProto, fixed: onnx.ModelProto, request: Request
     if request.is_about_audio:
         usage.made_up = set()
     return usage
+
+
+def _how_to_give(name: str, array: np.ndarray) -> str:
+    return f"Pass values= (--value {name}=...)." if array.size == 1 else GIVE_FEEDS
 
 
 def state_for(model: onnx.ModelProto, request: Request) -> dict[str, str]:
@@ -190,8 +199,15 @@ def _with_values(call: Mapping[str, object], values: Arrays) -> dict[str, object
 
 
 def _waveform(
-    model: onnx.ModelProto, name: str, example: Arrays, request: Request, usage: Usage
+    model: onnx.ModelProto,
+    name: str,
+    example: Arrays,
+    rate: int | None,
+    request: Request,
+    usage: Usage,
 ) -> Waveform:
+    # Feeds alone vouch for the model. Its script then refuses a recording, and does not guess.
+    gaps = usage.guesses if request.is_about_audio or name in usage.made_up else usage.unknown
     samples = example[name]
     size = fixed_length(input_specs(model)[name], samples)
     chunk, context = request.chunk, request.context
@@ -204,27 +220,28 @@ def _waveform(
         fed = [call[name] for call in usage.trial.calls if call[name].shape == samples.shape]
         context = context_in(fed) if usage.trial.state else None
         if context is None:
-            doubt = f"A recording is cut into chunks of {size} samples, with no context."
-            is_checked = name in usage.made_up or request.audio is not None
-            (usage.guesses if is_checked else usage.cautions).append(f"{doubt} {GIVE_CHUNK}")
+            gaps.append(f"Nothing says that a chunk of {size} samples has no context. {GIVE_CHUNK}")
     context = context or 0
     chunk = size - context if chunk is None and size else chunk
     if size and chunk is not None and (chunk < 1 or chunk + context != size):
         problem = f"{name!r} takes {size} samples, which chunk and context must add up to."
         raise InputError(problem, name, advice=GIVE_CHUNK)
     shape = [1 if length == 1 else -1 for length in samples.shape]
-    if (rate := sample_rate_of(model, example, request)) is None:
-        rate = SAMPLE_RATE
-        usage.cautions.append(
-            f"The model's file gives no sample rate, so a recording is read at {rate} Hz. "
-            "If its authors use another, pass sample_rate= (--sample-rate)."
+    if rate is None:
+        gaps.append(
+            f"The model's file gives no sample rate, so {SAMPLE_RATE} Hz is a guess. "
+            "Pass the one that its authors use as sample_rate= (--sample-rate)."
         )
-    return Waveform(name, shape, rate, chunk, context, *followers(example, name))
+    return Waveform(name, shape, rate or SAMPLE_RATE, chunk, context, *followers(example, name))
 
 
 def sample_rate_of(model: onnx.ModelProto, example: Arrays, request: Request) -> int | None:
     """The argument, an input that holds the rate, or the file's metadata."""
-    fed = [int(array.item()) for name, array in example.items() if is_rate(name, array)]
+    fed = [
+        int(array.item())
+        for name, array in example.items()
+        if is_rate(name, array) and (name == "rate" or _RATE_KEY.search(name))  # no bit rate
+    ]
     if request.sample_rate and fed and fed[0] != request.sample_rate:
         raise InputError(
             f"sample_rate is {request.sample_rate}, but the model is told {fed[0]}.",

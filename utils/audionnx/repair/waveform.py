@@ -20,7 +20,7 @@ _EMBEDDING = re.compile(r"emb|[dxi]_?vec|style", re.I)
 
 @dataclass(frozen=True)
 class Waveform:
-    """How a recording reaches a model. data/run_model.py does the same from these fields.
+    """How a recording reaches a model. scripts/run_model.py does the same from these fields.
 
     `shape` has -1 on the time axis. With no `chunk`, the recording goes in whole. Each input in
     `lengths` gets the number of samples, and each in `masks` a one for every sample.

@@ -13,8 +13,17 @@ from audionnx.extras import require
 from audionnx.graph.load import ModelLike, as_model
 
 # Netron has one model a process, so each viewer gets a process. It ends when its input closes.
+# The policy keeps its page from reaching analytics. With the cookie, it does not ask to send any.
 _SERVER = """
-import netron, sys
+import http.server, netron, sys
+
+def end_headers(self, end=http.server.BaseHTTPRequestHandler.end_headers):
+    policy = "default-src 'self' data: blob:; style-src 'self' 'unsafe-inline'"
+    self.send_header("Content-Security-Policy", policy)
+    self.send_header("Set-Cookie", "consent=blocked")
+    end(self)
+
+http.server.BaseHTTPRequestHandler.end_headers = end_headers
 print(netron.serve(sys.argv[1], address=("127.0.0.1", 0))[1], flush=True)
 sys.stdin.read()
 """
@@ -23,7 +32,7 @@ sys.stdin.read()
 def netron(model: ModelLike, height: int = 480) -> IFrame:
     """Browse a model in Netron, served on this machine's loopback address until the kernel ends.
 
-    Netron's own page asks about cookies and sends analytics. The model stays on this machine.
+    A content security policy keeps the page from reaching any other address.
     """
     require("netron", "show")
     content = as_model(model).SerializeToString()

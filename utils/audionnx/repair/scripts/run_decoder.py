@@ -5,12 +5,18 @@ python run_model.py inputs.npz results.npz  run your steps: "2/NAME" is for step
 """
 
 import json
+import os
 import sys
+import tempfile
 import zipfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
+
+# Both runtimes read these when they are first imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
 Arrays = dict[str, np.ndarray]
 HERE = Path(__file__).parent
@@ -82,6 +88,8 @@ def checked_steps(path: Path) -> list[Arrays]:
         if step.keys() != example.keys():
             raise ValueError(f"A step holds {[*step]}, but the decoder takes {[*example]}.")
         for name, array in step.items():
+            if array.dtype.kind == "f" and np.isnan(array).any():
+                raise ValueError(f"{name!r} holds NaN. Repair or drop those values.")
             step[name] = array.astype(example[name].dtype, order="C", casting="same_kind")
     return steps
 
@@ -113,10 +121,15 @@ def main(paths: list[Path]) -> None:
         steps = checked_steps(source)
     except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
         sys.exit(f"Cannot use {source}: {error}")
-    outputs = enumerate(map(Decoder().step, steps))
-    arrays = {f"{number}/{name}": array for number, made in outputs for name, array in made.items()}
-    with results.open("xb") as file:
-        np.savez(file, allow_pickle=False, **arrays)
+    try:
+        scratch = tempfile.TemporaryDirectory(dir=results.parent)
+    except OSError as error:
+        sys.exit(f"Cannot write {results}: {error.strerror}.")
+    with scratch:  # the results appear whole, or not at all
+        outputs = enumerate(map(Decoder().step, steps))
+        arrays = {f"{at}/{name}": array for at, made in outputs for name, array in made.items()}
+        np.savez(partial := Path(scratch.name, "results.npz"), allow_pickle=False, **arrays)
+        partial.rename(results)
     print(f"{results.name}: {len(steps)} steps")
 
 

@@ -6,12 +6,19 @@ python run_model.py features.npz results.npz  or arrays that you made, by input 
 """
 
 import json
+import os
+import runpy
 import sys
+import tempfile
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
+
+# Both runtimes read these when they are first imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
 Arrays = dict[str, np.ndarray]
 HERE = Path(__file__).parent
@@ -49,22 +56,14 @@ def stream(run: Callable[[Arrays], Iterable[np.ndarray]], calls: list[Arrays]) -
 
 
 def calls_from_recording(path: Path) -> list[Arrays]:
-    import av
-    import soxr
-
-    if not (how := SETTINGS.get("waveform")):
+    if not (how := SETTINGS["waveform"]):
         raise ValueError(f"No input takes a recording. Pass an .npz with {INPUTS}.")
-    with path.open("rb") as file, av.open(file, "r") as container:
-        if (count := len(container.streams.audio)) != 1:
-            raise ValueError(f"It holds {count} audio tracks. Save one as a file of its own.")
-        to_float, track = av.AudioResampler(format="flt"), container.streams.audio[0]
-        frames = [out for frame in container.decode(track) for out in to_float.resample(frame)]
-    if not frames:
+    if unknown := " ".join(SETTINGS["unknown"]):
+        raise ValueError(f"Pass an .npz, or repair the model again for recordings. {unknown}")
+    read_audio = runpy.run_path(str(HERE / "decoding.py"))["read_audio"]
+    pieces = [audio := read_audio(path, how["sample_rate"])]
+    if not audio.size:
         raise ValueError(f"{path.name} holds no samples.")
-    table = np.concatenate([f.to_ndarray().reshape(-1, f.layout.nb_channels) for f in frames])
-    if (mono := table.mean(axis=1)).var() * table.shape[1] < 0.2 * table.var(axis=0).mean():
-        raise ValueError("Its channels are in opposite phase, and cancel. Save one of them alone.")
-    pieces = [audio := soxr.resample(mono, frames[0].rate, how["sample_rate"])]
     if chunk := how["chunk"]:
         padded = np.pad(audio, (how["context"], -len(audio) % chunk))
         pieces = [padded[at : at + how["context"] + chunk] for at in range(0, len(audio), chunk)]
@@ -80,6 +79,18 @@ def calls_from_recording(path: Path) -> list[Arrays]:
     return calls
 
 
+def check_values(name: str, array: np.ndarray) -> None:
+    """Refuse what a float input would silently misread."""
+    if EXAMPLE[name].dtype.kind != "f":
+        return
+    if np.isnan(array).any():
+        raise ValueError(f"{name!r} holds NaN. Repair or drop those values.")
+    is_waveform = SETTINGS["waveform"] and SETTINGS["waveform"]["input"] == name
+    is_loud = np.abs(array.astype(float)).max(initial=0) > 32  # floats may pass 1 a little
+    if array.dtype == np.int16 or (is_waveform and is_loud):
+        raise ValueError(f"{name!r} must be floats between -1 and 1. Divide int16 by 32768.")
+
+
 def calls_from_arrays(path: Path) -> list[Arrays]:
     """An array with one more axis than its input holds the chunks of a stream."""
     arrays = dict(np.load(path))
@@ -90,6 +101,7 @@ def calls_from_arrays(path: Path) -> list[Arrays]:
             raise ValueError(f"{name!r} is fixed at {EXAMPLE[name]} in this model.")
         if array.ndim - EXAMPLE[name].ndim not in (0, 1):
             raise ValueError(f"{name!r} has shape {array.shape}, unlike {EXAMPLE[name].shape}.")
+        check_values(name, array)
         arrays[name] = array.astype(EXAMPLE[name].dtype, order="C", casting="same_kind")
     stacked = {name: array for name, array in arrays.items() if array.ndim > EXAMPLE[name].ndim}
     if len(set(map(len, stacked.values()))) > 1:
@@ -115,13 +127,8 @@ def save(results: list[Arrays], path: Path) -> None:
 
 def check(run: Callable[[Arrays], Iterable[np.ndarray]]) -> str:
     if not (HERE / "vectors.json").exists():
-        (outputs,) = stream(run, [{}])
-        if not (HERE / "expected.npz").exists():
-            return "runs the model. Its outputs were not compared with anything."
-        for name, wanted in np.load(HERE / "expected.npz").items():  # saved by audionnx 0.1
-            peak = np.abs(wanted[np.isfinite(wanted)] * 1.0).max(initial=1e-3)
-            np.testing.assert_allclose(outputs[name], wanted, 0, 1e-3 * peak, False, strict=True)
-        return "gives the expected outputs."
+        run(EXAMPLE)
+        return "runs the model. Its outputs were not compared with anything."
 
     def decoded(tensors: dict[str, dict]) -> Arrays:
         return {n: np.array(t["data"], t["dtype"]).reshape(t["shape"]) for n, t in tensors.items()}
@@ -142,7 +149,7 @@ def check(run: Callable[[Arrays], Iterable[np.ndarray]]) -> str:
 
 
 def main(paths: list[Path]) -> None:
-    for doubt in SETTINGS.get("doubts", []):
+    for doubt in SETTINGS["doubts"]:
         print(doubt, file=sys.stderr)
     if not paths:
         print(SETTINGS["runtime"], check(open_model()))
@@ -156,7 +163,13 @@ def main(paths: list[Path]) -> None:
         calls = (calls_from_arrays if source.suffix == ".npz" else calls_from_recording)(source)
     except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
         sys.exit(f"Cannot use {source}: {error}")
-    save(list(stream(open_model(), calls)), results)
+    try:
+        scratch = tempfile.TemporaryDirectory(dir=results.parent)
+    except OSError as error:
+        sys.exit(f"Cannot write {results}: {error.strerror}.")
+    with scratch:  # the results appear whole, or not at all
+        save(list(stream(open_model(), calls)), partial := Path(scratch.name, results.name))
+        partial.rename(results)
 
 
 if __name__ == "__main__":
