@@ -38,7 +38,8 @@ def tagged(notebook, tag):
 @each_notebook
 def test_snippet_runs_without_audionnx(path, tmp_path):
     notebook = nbformat.read(path, 4)
-    (snippet,), (check,) = tagged(notebook, "snippet"), tagged(notebook, "snippet-check")
+    snippet = "\n".join(cell.source for cell in tagged(notebook, "snippet"))
+    (check,) = tagged(notebook, "snippet-check")
     assert "assert" in check.source
     if "rust_port" in check.source:
         rust_programs()
@@ -48,7 +49,7 @@ def test_snippet_runs_without_audionnx(path, tmp_path):
     }
     done = subprocess.run(
         [sys.executable, "-c", WITHOUT_AUDIONNX],
-        input=json.dumps([snippet.source, check.source, paths]),
+        input=json.dumps([snippet, check.source, paths]),
         cwd=tmp_path,
         capture_output=True,
         text=True,
@@ -56,6 +57,16 @@ def test_snippet_runs_without_audionnx(path, tmp_path):
     assert done.returncode == 0, done.stderr
     if SKIPPED in done.stdout:
         unavailable(done.stdout)
+
+
+@each_notebook
+def test_telemetry_is_off_before_a_runtime_is_imported(path):
+    notebook = nbformat.read(path, 4)
+    assert notebook.cells[1].source.startswith("import audionnx")
+    code = "\n".join(cell.source for cell in tagged(notebook, "snippet"))
+    for runtime, variable in (("onnxruntime", "ORT_DISABLE"), ("openvino", "OPENVINO_TELEMETRY")):
+        if found := re.search(rf"(import|from) (\w+, )*{runtime}\b", code):
+            assert variable in code[: found.start()]
 
 
 @each_notebook

@@ -19,6 +19,7 @@ import soxr
 from playwright.sync_api import expect
 
 import audionnx as ax
+from audionnx import show
 from helpers import fetched
 
 PATIENCE_MS = 180_000
@@ -129,11 +130,27 @@ def test_a_row_of_the_error_index_opens_its_section(page, lab):
 def test_netron_draws_the_graph(page, lab):
     run_notebook(page, lab, "01_load_and_inspect")
     netron = scroll_to(page, "show.netron").frame_locator("iframe")
-    branch, consent = netron.locator(".graph-node", has_text="If"), netron.get_by_text("Accept")
-    expect(branch.or_(consent).first).to_be_visible()
-    if consent.is_visible():  # it asks about cookies when it cannot look up the reader's country
-        consent.click()
-    expect(branch.first).to_be_visible()
+    expect(netron.locator(".graph-node", has_text="If").first).to_be_visible()
+
+
+def test_netrons_page_reaches_only_its_own_server(page):
+    model, others = fetched("silero_vad"), []
+    own, another = show.netron(model).src, show.netron(model).src
+    page.route(
+        lambda url: not url.startswith(f"{own}/"),
+        lambda route: (others.append(route.request.url), route.abort()),
+    )
+    page.goto(own)
+    expect(page.locator(".graph-node", has_text="If").first).to_be_visible()
+    page.goto(f"{own}/base.js")  # under the same policy. Netron's own page runs no outside code.
+    blocked_by = page.evaluate(
+        """url => new Promise(resolve => {
+            addEventListener("securitypolicyviolation", e => resolve(e.effectiveDirective));
+            fetch(url).catch(() => setTimeout(resolve, 1000));
+        })""",
+        another,
+    )
+    assert blocked_by == "connect-src" and not others
 
 
 def test_bring_your_own_model_by_upload_and_by_path(page, lab, tmp_path):

@@ -6,13 +6,13 @@ import onnxruntime
 import pytest
 
 import audionnx as ax
-from helpers import ROOT, fetched
+from helpers import ROOT, fetched, parse
 
 
 def snippet(number):
     (path,) = ROOT.glob(f"notebooks/{number}_*.ipynb")
     cells, names = nbformat.read(path, 4).cells, {}
-    exec(next(c.source for c in cells if "snippet" in c.metadata.get("tags", [])), names)
+    exec("\n".join(c.source for c in cells if "snippet" in c.metadata.get("tags", [])), names)
     return names
 
 
@@ -58,10 +58,41 @@ def test_vectors_are_recorded_and_replayed(stream, tmp_path):
     names["record_cases"](path, {"speech": chunks}, state, wiring, file)
     run = plain_runner(path)
     names["replay"](file, run)
+    assert ax.load_vectors(file, path).state == wiring
     with pytest.raises(AssertionError, match="chunk 1,"):
         names["replay"](file, lambda feeds: run(feeds | state))
     with pytest.raises(FileExistsError):
         names["record_cases"](path, {"speech": chunks}, state, wiring, file)
+
+
+def test_a_replayed_port_keeps_its_own_context():
+    names, run, kept = snippet(12), plain_runner(fetched("silero_vad")), {}
+
+    def port(feeds):
+        samples = np.concatenate([kept["context"], feeds["input"]], axis=1)
+        kept["context"] = samples[:, -64:]
+        return run(feeds | {"input": samples})
+
+    def reset():
+        kept["context"] = np.zeros((1, 64), np.float32)
+
+    def forgetful(feeds):
+        reset()
+        return port(feeds)
+
+    names["replay"](ax.data_path("silero_vectors.json"), port, reset)
+    with pytest.raises(AssertionError, match="chunk 1,"):
+        names["replay"](ax.data_path("silero_vectors.json"), forgetful, reset)
+
+
+def test_vectors_take_a_cache_that_starts_empty_but_no_empty_case(tmp_path):
+    text = "g (float[1] x, float[n] past) => (float[m] now) { now = Concat<axis = 0>(past, x) }"
+    ax.save_model(parse(text), path := tmp_path / "cache.onnx")
+    names, state = snippet(12), ({"past": np.zeros(0, "f")}, {"past": "now"})
+    with pytest.raises(ValueError, match="at least one chunk"):
+        names["record_cases"](path, {"none": []}, *state, tmp_path / "v.json")
+    names["record_cases"](path, {"ones": [{"x": np.ones(1, "f")}] * 2}, *state, tmp_path / "v.json")
+    names["replay"](tmp_path / "v.json", plain_runner(path))
 
 
 def test_the_fast_stream_gives_the_plain_loops_results(stream):
