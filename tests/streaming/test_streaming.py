@@ -1,7 +1,9 @@
 """make_streaming against the offline model, driven by our stream and by a loop of plain calls."""
 
+import copy
 import json
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -371,11 +373,82 @@ def test_a_limit_far_beyond_any_check_is_refused(body):
     assert refusal.value.node == "limit"
 
 
-def test_another_path_for_short_recordings_is_reported():
-    model = graph(f"{LENGTH} [short] test = Less(n, least) {NEGATED_IF}", least=[50])
-    result, feeds = ax.make_streaming(model, 8, 2), {"x": noise(1, 2, 50)}
-    assert any("at least 50 steps" in note and "'short'" in note for note in result.assumed)
+SECONDS = "f = Cast <to = 1> (n) seconds = Div(f, hertz) "
+FAR_TESTS = {
+    "whole seconds": "q = Div(n, rate) test = Greater(q, ten)",
+    "floor": SECONDS + "q = Floor(seconds) test = Greater(q, tenf)",
+    "cast": SECONDS + "q = Cast <to = 7> (seconds) test = Less(q, ten)",
+    "one length": "far = Mul(rate, ten) test = Equal(n, far)",
+    "remainder": "r = Mod(n, rate) test = Greater(r, ten)",
+    "root": SECONDS + "q = Sqrt(seconds) test = Greater(q, tenf)",
+    "share": "q = Div(rate, n) test = Less(q, ten)",
+    "square": "q = Mul(n, n) test = Greater(q, ten)",
+    "any whole segments": "segment = Mul(rate, ten) q = Div(n, segment) test = Cast <to = 9> (q)",
+}
+
+
+@pytest.mark.parametrize("name", FAR_TESTS)
+def test_a_size_that_only_looks_constant_is_refused(name):
+    numbers = {"rate": [16000], "ten": [10], "hertz": np.float32([16000]), "tenf": np.float32([10])}
+    with pytest.raises(ax.InputError, match=r"Cannot stream|multiple of 160000"):
+        ax.make_streaming(graph(f"{LENGTH} {FAR_TESTS[name]} {NEGATED_IF}", **numbers), 8)
+
+
+@pytest.mark.parametrize("scale", [1.0001, 0.99999, 2.00001])
+def test_a_scale_is_not_rounded(scale):
+    model = graph("[clock] y = Resize(x, , by)", by=np.float32([1, 1, scale]))
+    with pytest.raises(ax.NotStreamable, match="'clock' scales time"):
+        ax.make_streaming(model, 160)
+
+
+@pytest.mark.parametrize(("test", "shortest"), [("Less", 50), ("Greater", 51), ("Equal", 51)])
+def test_a_recording_that_takes_another_path_offline_gets_no_output(test, shortest):
+    model = graph(f"{LENGTH} [short] test = {test}(n, least) {NEGATED_IF}", least=[50])
+    result, feeds = ax.make_streaming(model, 8, 2), {"x": noise(1, 2, shortest)}
+    assert any(f"least {shortest} steps" in note and "'short'" in note for note in result.assumed)
     assert_same(streamed(result, feeds), offline(model, feeds))
+    stream = ax.StreamingModel(result.model).stream()
+    assert not stream.push({"x": feeds["x"][..., 1:]})["y"].size
+    with pytest.raises(ax.InputError, match=f"fewer than {shortest}"):
+        stream.flush()
+
+
+def test_a_recording_that_a_crop_uses_up_is_refused():
+    body = "c = Slice(x, nine, end, at2) y = Pad(c, pads)"
+    stream = ax.make_streaming(graph(body, nine=[9], pads=[0, 0, 0, 0, 0, 6]), 4).stream()
+    stream.push({"x": noise(1, 2, 5)})
+    with pytest.raises(ax.InputError, match="fewer than 9"):
+        stream.flush()
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_goes_on_alone(block, duplicate):
+    stream, x = block.stream(), noise(1, 2, 400)
+    first = stream.push({"x": x[..., :270]})["y"]
+    for each in (duplicate(stream), stream):
+        rest = [each.push({"x": x[..., 270:]})["y"], each.flush()["y"]]
+        assert_same({"y": np.concatenate([first, *rest], 2)}, streamed(block, {"x": x}))
+
+
+def test_a_second_thread_is_refused(block):
+    stream = block.stream()
+    with stream._one_caller, ThreadPoolExecutor() as pool:
+        for call in (stream.flush, stream.reset, lambda: stream.push({"x": noise(1, 2, 3)})):
+            with pytest.raises(ax.InputError, match="threads"):
+                pool.submit(call).result()
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_a_reopened_model_streams_in_every_runtime(block, runtime):
+    feeds, reopened = {"x": noise(1, 2, 200)}, ax.StreamingModel(block.model)
+    assert_same(streamed(reopened, feeds, 50, reopened.stream(runtime)), streamed(block, feeds))
+
+
+def test_the_check_tries_neighbours_a_short_and_a_far_length_silence_and_full_scale(block):
+    labels = block.verdict.checked_on
+    counts = sorted(int(label.split()[0]) for label in labels)
+    assert counts[0] < 64 and counts[-1] > 50_000 and 1 in np.diff(counts)
+    assert "silence" in str(labels) and "full scale" in str(labels)
 
 
 @pytest.mark.parametrize("exclusive", [0, 1])
@@ -399,11 +472,15 @@ def test_a_range_in_fractions_is_refused():
         ax.make_streaming(graph(body, start=np.float32(0), tenth=np.float32(0.1)), 8)
 
 
-def test_a_check_that_shows_nothing_and_a_time_axis_that_may_be_a_batch_are_reported():
+def test_a_check_that_shows_nothing_is_no_success():
     model = graph("a = Abs(x) n = Neg(a) y = Relu(n)", "float[N, 4] x", "float[N, 4] y")
-    batch, silent = ax.make_streaming(model, 8).assumed
-    assert "if it is a batch" in batch
-    assert "never changed" in silent
+    with pytest.raises(ax.InputError, match="never changed"):
+        ax.make_streaming(model, 8)
+
+
+def test_a_time_axis_that_may_be_a_batch_is_reported():
+    model = graph("y = Relu(x)", "float[N, 4] x", "float[N, 4] y")
+    assert "if it is a batch" in ax.make_streaming(model, 8).assumed[0]
 
 
 def test_a_fixed_length_in_a_reshape_is_no_stride():
@@ -412,3 +489,18 @@ def test_a_fixed_length_in_a_reshape_is_no_stride():
     stream = ax.make_streaming(model, 8, 2)
     feeds = {"x": noise(1, 2, 76)}
     assert_same(streamed(stream, feeds), offline(model, feeds))
+
+
+@pytest.mark.parametrize("period", [160, 441])
+def test_a_repeating_position_stays_small_and_right_in_openvino(period):
+    body = COUNT + (
+        "r = Range(zero, n, one) later = Add(two, r) half = Div(later, two) "
+        "place = Mod(half, period) ramp = Cast <to = 1> (place) y = Mul(x, ramp)"
+    )
+    chunk = 1 << 16
+    result = ax.make_streaming(graph(body, period=period), chunk)
+    stream = result.stream("openvino")
+    for _ in range(270):  # past 2 ** 24 steps
+        last = stream.push({"x": np.ones((1, 2, chunk), "f")})["y"]
+    np.testing.assert_array_equal(last[0, 0], (269 * chunk + np.arange(chunk) + 2) // 2 % period)
+    assert all(count < period for count in stream._stream.snapshot().values())

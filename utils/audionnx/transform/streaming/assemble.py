@@ -23,7 +23,7 @@ def assembled(draft: Draft) -> onnx.ModelProto:
             line.build.scope = name
             draft.outputs[name] = line.masked(signal, 0, True, False)
     line.build.scope = "stream"
-    line.stop_clock()
+    line.bound_counts(map(_value, draft.outputs.values()))
     firsts = _first_states(draft)
     for masked, plain in reversed(line.priming_only):
         masked.replace_all_uses_with(plain)
@@ -39,14 +39,19 @@ def assembled(draft: Draft) -> onnx.ModelProto:
         for size in range(1, line.chunk + 1)
         if line.chunk % size == 0 and (line.allowed[size:] == line.allowed[:-size]).all()
     )
+    tracks = {name: _track(line, signal) for name, signal in timed.items()}
+    # Where a layer is short of steps, the lengths after it are right only if they come to nothing.
+    if any(track.length(line.starved[0] - 1, line.chunk) for track in tracks.values()):
+        line.shortest = max(line.shortest, line.starved)
     Layout(
         line.chunk,
         valid,
         {name: signal.delay for name, signal in timed.items()},
         {name: _track(line, signal) for name, signal in line.inputs.items()},
-        {name: _track(line, signal) for name, signal in timed.items()},
+        tracks,
         period,
         np.flatnonzero(line.allowed[:period]).tolist(),
+        line.shortest[0],
     ).write(model)
     return model
 

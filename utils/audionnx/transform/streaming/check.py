@@ -9,24 +9,27 @@ import onnx
 from audionnx.errors import InputError
 from audionnx.graph.feeds import plausible_feeds
 from audionnx.graph.signature import Arrays, Feeds, model_feeds
-from audionnx.runtimes.child import ChildSession
 from audionnx.runtimes.trials import Outcome, Player, Setup, Trial
 from audionnx.transform.streaming.layout import Layout
 from audionnx.transform.streaming.pieces import PieceStream
-from audionnx.verify.agreement import Tolerance, holds_a_number
+from audionnx.verify.agreement import Tolerance, difference, holds_a_number
 from audionnx.verify.judge import Judge
 from audionnx.verify.verdict import Verdict
 
+NOISE, LOUD, PAUSED = "noise", "noise at full scale", "noise with a silence"
 ONE_THREAD = {"threads": 1}
+FAR, FAR_IF_DRIFTING = 70_001, 8_001  # in steps
+RUNTIME_SNR = 40  # in dB. A runtime's faults are far larger, and its rounding is far smaller.
 DRIFT_SNR = 50  # in dB, where the offline model's own rounding grows with time
 
 
 class Check:
     """Some recordings, with what the offline model makes of them in ONNX Runtime.
 
-    `reach` is how many calls a recording must last to pass through every cache and delay.
-    `only` is the offline model's one length, if it takes no other. No made-up recording is
-    shorter than `shortest`. With `drifts`, `DRIFT_SNR` is enough.
+    `reach` is how many calls a recording must last to pass through every cache and delay, and
+    `affordable` how many the far recording may last.
+    `only` is the offline model's one length, if it takes no other.
+    With `drifts`, `DRIFT_SNR` is enough.
     """
 
     def __init__(
@@ -37,10 +40,11 @@ class Check:
         feeds: Feeds | None,
         only: int | None,
         *,
-        shortest: int,
+        affordable: int,
         drifts: bool,
     ) -> None:
-        self._shortest, self._has_feeds = shortest, feeds is not None
+        self._has_feeds = feeds is not None
+        self._far = min(affordable * layout.chunk + 1, FAR_IF_DRIFTING if drifts else FAR)
         self._tolerance = Tolerance(min_snr=DRIFT_SNR if drifts else None)
         self._offline, self._layout, self._only = offline, layout, only
         self._answers: list[tuple[Trial, Arrays]] = []
@@ -68,21 +72,17 @@ class Check:
             if len(np.unique(np.concatenate([a[name].ravel() for _, a in self._answers]))) < 2
         ]
 
-    def verdict(self, model: onnx.ModelProto, state: Mapping[str, str], runtime: str) -> Verdict:
+    def verdict(self, stream: PieceStream) -> Verdict:
         verdicts = []
-        with ChildSession(model, runtime, ONE_THREAD) as child:
-            stream = PieceStream(model, state, self._layout, child.run)
-            for trial, wanted in self._answers:
-                most, rest = stream.push(trial.calls[0]), stream.flush()
-                for name, track in self._layout.outputs.items():
-                    rest[name] = np.concatenate([most[name], rest[name]], track.axis)
-                expected = {name: [value] for name, value in wanted.items()}
-                with Judge(
-                    self._offline, trial, self._tolerance, expected=expected, equal_nan=True
-                ) as judge:
-                    verdicts.append(judge.assess(Outcome([rest]), Setup(runtime), self._offline))
-                if not verdicts[-1].matches:
-                    return replace(verdicts[-1], reason=f"On {trial.label}: {verdicts[-1].reason}")
+        for trial, wanted in self._answers:
+            outcome = Outcome([_whole(stream, self._layout, trial.calls[0])])
+            expected = {name: [value] for name, value in wanted.items()}
+            with Judge(
+                self._offline, trial, self._tolerance, expected=expected, equal_nan=True
+            ) as judge:
+                verdicts.append(judge.assess(outcome, Setup(), self._offline))
+            if not verdicts[-1].matches:
+                return replace(verdicts[-1], reason=f"On {trial.label}: {verdicts[-1].reason}")
         labels = tuple(trial.label for trial, _ in self._answers)
         worst = min(verdicts, key=lambda verdict: verdict.snr)
         return replace(worst, checked_on=labels, against="onnxruntime, offline")
@@ -96,29 +96,66 @@ class Check:
         )
         if feeds is not None:
             yield iter([Trial("your feeds", [given])])
-        if self._only:
-            yield from (
-                iter([self._made_up(given, self._only, silent)]) for silent in (False, True)
-            )
-            return
-        long = max((reach + 2) * chunk, 24, self._shortest)
-        for count, silent in ((long + chunk // 2 + 1, False), (-(-long // chunk) * chunk, True)):
-            yield (self._made_up(given, count * times, silent) for times in (1, 8))
-        yield iter([self._made_up(given, max(chunk - 1, 3, self._shortest), False)])
+        shortest = self._layout.shortest
+        long = max((reach + 2) * chunk, 24, shortest)
+        ragged = long + chunk // 2 + 1
+        plans = [(ragged, NOISE), (ragged + 1, LOUD), (-(-2 * long // chunk) * chunk, PAUSED)]
+        for count, kind in plans:
+            counts = [self._only] if self._only else [count, 8 * count]
+            yield (self._made_up(given, count, kind) for count in counts)
+        if not self._only:
+            for count in (max(chunk - 1, 3, shortest), max(self._far, 2 * long + 3)):
+                yield iter([self._made_up(given, count, NOISE)])
 
-    def _made_up(self, given: Arrays, count: int, silent: bool) -> Trial:
+    def _made_up(self, given: Arrays, count: int, kind: str) -> Trial:
         layout, feeds = self._layout, dict(given)
         count = layout.next_length(count)
         if not self._has_feeds:  # an input that gives the length would mask all but one chunk
             longer = plausible_feeds(self._offline, count)
             feeds |= {name: array for name, array in longer.items() if array.size == 1}
-        random = np.random.default_rng(count)
-        for name, track in layout.inputs.items():
-            shape = list(given[name].shape)
-            shape[track.axis] = length = track.length(count, layout.chunk)
-            feeds[name] = random.choice(given[name].ravel(), shape)
-            if given[name].dtype.kind == "f":
-                feeds[name] *= random.uniform(0.5, 1.5, shape).astype(given[name].dtype)
-            if silent:
-                np.moveaxis(feeds[name], track.axis, 0)[length // 3 : length // 2] = 0
-        return Trial(f"{count} steps of noise{' with a silence' * silent}", [feeds])
+        return Trial(f"{count} steps of {kind}", [feeds | _noise(layout, given, count, kind)])
+
+
+def require_same_as_onnx_runtime(
+    model: onnx.ModelProto, state: Mapping[str, str], layout: Layout, runtime: str
+) -> None:
+    """A net for the faults that nobody has listed yet. It needs only the streaming model."""
+    late = max(layout.delay[name] // track.steps for name, track in layout.outputs.items())
+    count = layout.next_length(max((late + 8) * layout.chunk + 1, layout.shortest))
+    given = plausible_feeds(model, layout.chunk)
+    feeds = {name: given[name] for name in given.keys() - {*state, layout.valid}}
+    feeds |= _noise(layout, given, count, NOISE)
+    wanted, got = (
+        _whole(PieceStream(model, state, layout, name), layout, feeds)
+        for name in ("onnxruntime", runtime)
+    )
+    tolerance = Tolerance(min_snr=RUNTIME_SNR)
+    for name in wanted:
+        if not difference([wanted[name]], [got[name]], tolerance, equal_nan=True).agree:
+            raise InputError(
+                f"On noise, {runtime} does not give the {name!r} that ONNX Runtime gives.",
+                advice=f"Try audionnx.rewrite(result.model, {runtime!r}).",
+            )
+
+
+def _noise(layout: Layout, given: Arrays, count: int, kind: str) -> Arrays:
+    """The inputs that run along time, with values drawn from `given`."""
+    random, feeds = np.random.default_rng(count), {}
+    for name, track in layout.inputs.items():
+        shape = list(given[name].shape)
+        shape[track.axis] = length = track.length(count, layout.chunk)
+        feeds[name] = noise = random.choice(given[name].ravel(), shape)
+        if noise.dtype.kind == "f":
+            noise *= random.uniform(0.5, 1.5, shape).astype(noise.dtype)
+            if kind == LOUD and 0 < (level := np.abs(noise).mean()) < 1:
+                np.clip(noise / level, -1, 1, out=noise)
+        if kind == PAUSED:
+            np.moveaxis(noise, track.axis, 0)[length // 4 : 3 * length // 4] = 0
+    return feeds
+
+
+def _whole(stream: PieceStream, layout: Layout, feeds: Arrays) -> Arrays:
+    most, outputs = stream.push(feeds), stream.flush()
+    for name, track in layout.outputs.items():
+        outputs[name] = np.concatenate([most[name], outputs[name]], track.axis)
+    return outputs

@@ -1,5 +1,8 @@
 """Tensors that are made by counting steps, such as a Range along time and indices made from it."""
 
+import math
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
 
@@ -32,7 +35,43 @@ def rising(line: Timeline, pattern: np.ndarray, rise: np.ndarray) -> ir.Value:
     op, calls = line.build.op, line.build.op("Max", line.counter.before, [0])
     if pattern.dtype != np.int64:
         calls = op("Cast", calls, to=ir.DataType.from_numpy(pattern.dtype))
-    return op("Add", op("Mul", calls, np.asarray(rise, pattern.dtype)), pattern)
+    ramp = op("Add", op("Mul", calls, np.asarray(rise, pattern.dtype)), pattern)
+    line.ramps[ramp] = pattern, np.asarray(rise)
+    return ramp
+
+
+def on_positions(line: Timeline, node: ir.Node, given: list[Any]) -> Signal | None:
+    """Integer arithmetic on a Range and one number, done here and not on ever larger numbers.
+
+    OpenVINO divides integers in float32, which miscounts samples after 17 minutes.
+    """
+    kind, op = node.op_type, line.build.op
+    if kind not in ("Add", "Div", "Mod", "Mul", "Sub"):
+        return None
+    signal, other = (
+        given[::-1] if kind in ("Add", "Mul") and array_of(given[0]) is not None else given
+    )
+    array = array_of(other)
+    if getattr(signal, "value", None) not in line.ramps or array is None or array.size != 1:
+        return None
+    (pattern, rise), number = line.ramps[signal.value], array.item()
+    if pattern.dtype != np.int64 or rise.size != 1 or array.ndim > pattern.ndim:
+        return None
+    step = rise.item()
+    if kind in ("Add", "Sub"):
+        value = rising(line, pattern + (number if kind == "Add" else -number), rise)
+    elif kind == "Mul":
+        value = rising(line, pattern * number, rise * number)
+    elif min(pattern.min(), step, number - 1) < 0 or (kind == "Div" and step % number):
+        return None
+    elif kind == "Div":
+        value = rising(line, pattern // number, rise // number)
+    else:
+        cycle = number // math.gcd(step, number)
+        line.cycle = math.lcm(line.cycle, cycle)
+        calls = op("Mod", line.counter.before, [cycle])
+        value = op("Mod", op("Add", op("Mul", calls, [step % number]), pattern % number), [number])
+    return signal.computed(value, finite=True)
 
 
 def is_counted(line: Timeline, signal: Signal) -> bool:

@@ -81,8 +81,11 @@ def take_slice(
         raise Blocked("reverses time", "Train with layers that run forwards only.")
     total = source.length * source.outer
     for bound in (first, last):
-        if not varies(bound) and abs(bound) > total.max():
-            line.compared(total, abs(bound))
+        if varies(bound) or abs(bound) > total.max():
+            reach = np.abs(np.broadcast_to(bound, total.shape).astype(np.float64))
+            line.compared(total - reach, line.slope(total) - line.slope(reach))
+        if varies(bound) and bound[0] * line.slope(bound) < 0:  # it will count from the other end
+            line.compared(bound, line.slope(bound))
     first, last = (
         np.clip(np.minimum(n, total) + total * np.less(n, 0), 0, None) for n in (first, last)
     )

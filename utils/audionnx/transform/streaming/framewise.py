@@ -9,7 +9,13 @@ import numpy as np
 import onnx_ir as ir
 
 from audionnx.graph.nodes import attribute
-from audionnx.transform.streaming.refusal import ATTENTION, FIXED_LENGTH, STATISTICS, Blocked
+from audionnx.transform.streaming.refusal import (
+    ATTENTION,
+    FIXED_LENGTH,
+    NEEDS_THE_LENGTH,
+    STATISTICS,
+    Blocked,
+)
 from audionnx.transform.streaming.signals import (
     Signal,
     Size,
@@ -20,7 +26,6 @@ from audionnx.transform.streaming.signals import (
     offline_shape,
     varies,
 )
-from audionnx.transform.streaming.sizes import NEEDS_THE_LENGTH
 from audionnx.transform.streaming.timeline import Timeline
 
 # These make no NaN or Inf out of ordinary numbers.

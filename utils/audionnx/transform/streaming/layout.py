@@ -30,7 +30,10 @@ class Track:
 
 @dataclass(frozen=True)
 class Layout:
-    """The offline model takes `n` steps if `n % period` is among `remainders`."""
+    """The offline model takes `n` steps if `n % period` is among `remainders`.
+
+    It treats a recording of fewer than `shortest` steps in another way than the stream would.
+    """
 
     chunk: int
     valid: str | None
@@ -39,6 +42,7 @@ class Layout:
     outputs: dict[str, Track]
     period: int
     remainders: list[int]
+    shortest: int = 0
 
     def next_length(self, count: int) -> int:
         """The shortest length from `count` on that the offline model takes."""

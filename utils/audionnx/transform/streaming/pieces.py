@@ -1,6 +1,7 @@
 """Feed a streaming model pieces of any size, and get exactly the offline output back."""
 
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +16,9 @@ from audionnx.graph.signature import (
     input_specs,
     output_specs,
 )
-from audionnx.runtimes.wiring import next_state
+from audionnx.runtimes.child import Options
+from audionnx.stream.stateful import Stream
+from audionnx.threads import OneCaller
 from audionnx.transform.streaming.layout import Layout
 
 
@@ -23,6 +26,7 @@ class PieceStream:
     """`push` any number of steps at a time, then `flush`. Both give outputs by name.
 
     An input that has no time axis, such as a speaker's id, is kept until it is given again.
+    A second thread is refused while a call is under way. A copy goes on with state of its own.
     """
 
     def __init__(
@@ -30,11 +34,14 @@ class PieceStream:
         model: onnx.ModelProto,
         state: Mapping[str, str],
         layout: Layout,
-        run: Callable[[Arrays], Arrays],
+        runtime: str = "onnxruntime",
+        options: Options | None = None,
     ) -> None:
-        self._run, self._pairs, self._layout = run, state, layout
+        self._arguments = model, state, layout, runtime, options
+        threads = {} if runtime == "tract" else {"threads": 1}
+        self._stream = Stream(model, runtime, state, options={**threads, **(options or {})})
+        self._layout, self._one_caller = layout, OneCaller("stream")
         specs = input_specs(model)
-        self._zeros = {name: zeros_of(specs[name]) for name in state}
         self._specs = {n: s for n, s in specs.items() if n not in state and n != layout.valid}
         self._nothing: Arrays = {}
         for name, track in layout.inputs.items():
@@ -50,14 +57,39 @@ class PieceStream:
 
     def reset(self) -> None:
         """Forget the recording so far."""
-        self._state, self._calls = dict(self._zeros), 0
-        self._waiting = {name: self._nothing[name] for name in self._layout.inputs}
-        self._made = {name: self._nothing[name] for name in self._layout.outputs}
-        self._given = dict.fromkeys(self._layout.outputs, 0)
-        self._timeless: Arrays = {}
+        with self._one_caller:
+            self._stream.reset()
+            self._calls = 0
+            self._waiting = {name: self._nothing[name] for name in self._layout.inputs}
+            self._made = {name: self._nothing[name] for name in self._layout.outputs}
+            self._given = dict.fromkeys(self._layout.outputs, 0)
+            self._timeless: Arrays = {}
 
     def push(self, feeds: Feeds) -> Arrays:
         """The output steps that these input steps complete. There may be none yet."""
+        with self._one_caller:
+            return self._push(feeds)
+
+    def flush(self) -> Arrays:
+        """The rest of the output. The stream is then ready for another recording.
+
+        A length that the offline model refuses is padded with zeros to the next that it takes.
+        """
+        with self._one_caller:
+            return self._flush()
+
+    def __copy__(self) -> "PieceStream":
+        twin = PieceStream(*self._arguments)
+        with self._one_caller:
+            twin._stream.restore(self._stream.snapshot())
+            for name in ("_calls", "_waiting", "_made", "_given", "_timeless", "_settings"):
+                setattr(twin, name, copy.deepcopy(getattr(self, name)))
+        return twin
+
+    def __deepcopy__(self, memo: object) -> "PieceStream":
+        return copy.copy(self)
+
+    def _push(self, feeds: Feeds) -> Arrays:
         needed = {n: s for n, s in self._specs.items() if n not in self._settings}
         arrays = check_feeds(feeds, needed, self._specs)
         for name, array in arrays.items():
@@ -73,16 +105,18 @@ class PieceStream:
         self._advance([self._layout.chunk] * calls)
         return self._release(self._count(self._first))
 
-    def flush(self) -> Arrays:
-        """The rest of the output. The stream is then ready for another recording.
-
-        A length that the offline model refuses is padded with zeros to the next that it takes.
-        """
+    def _flush(self) -> Arrays:
         layout, chunk = self._layout, self._layout.chunk
         if not (count := self._count(self._first)):
             self.reset()
             return dict(self._made)
         total = layout.next_length(count)
+        if total < layout.shortest:
+            raise InputError(
+                f"The recording has {count} steps. The offline model treats one of fewer than "
+                f"{layout.shortest} in another way, which a stream cannot follow.",
+                advice="Push more, or call reset and give this recording to the offline model.",
+            )
         for name, track in layout.inputs.items():
             least, most = track.length(count, chunk), track.length(total, chunk)
             if not least <= self._count(name) <= most:
@@ -108,27 +142,29 @@ class PieceStream:
         layout = self._layout
         made = {name: [held] for name, held in self._made.items()}
         for valid in valid_counts:
-            feeds = self._settings | self._state
+            feeds = dict(self._settings)
             for name, track in layout.inputs.items():
                 feeds[name] = _chunk_of(self._waiting[name], track.axis, track.steps)
             if layout.valid:
                 feeds[layout.valid] = np.array(valid, np.int64)
-            outputs = self._run(feeds)
-            self._state = next_state(self._pairs, feeds, outputs)
+            outputs = self._stream.step_unchecked(feeds)
             for name, track in layout.inputs.items():
                 self._waiting[name] = _span(self._waiting[name], track.axis, track.steps, None)
             for name, track in layout.outputs.items():
                 early = max(layout.delay[name] - self._calls * track.steps, 0)
                 made[name].append(_span(outputs.pop(name), track.axis, early, None))
-            self._timeless = {n: outputs[n] for n in outputs.keys() - set(self._pairs.values())}
+            self._timeless = outputs
             self._calls += 1
         self._made = {n: np.concatenate(made[n], track.axis) for n, track in layout.outputs.items()}
 
     def _release(self, count: int) -> Arrays:
-        """A model that crops its end makes steps that may turn out not to exist. Those wait."""
+        """A model that crops its end makes steps that may turn out not to exist. Those wait,
+        and so does all output while the recording may still turn out too short."""
         outputs = dict(self._timeless)
         for name, track in self._layout.outputs.items():
             certain = max(track.length(count, self._layout.chunk) - self._given[name], 0)
+            if count < self._layout.shortest:
+                certain = 0
             outputs[name] = _span(self._made[name], track.axis, 0, certain)
             self._made[name] = _span(self._made[name], track.axis, certain, None).copy()
             self._given[name] += outputs[name].shape[track.axis]

@@ -20,7 +20,7 @@ from audionnx.transform.streaming.refusal import (
     UnevenChunk,
 )
 from audionnx.transform.streaming.signals import Known, Signal
-from audionnx.transform.streaming.timeline import Timeline
+from audionnx.transform.streaming.timeline import MAX_CHUNK, Timeline
 from audionnx.transform.streaming.walk import Walk, refused
 from audionnx.transform.streaming.windows import with_edges
 
@@ -29,7 +29,6 @@ logger = logging.getLogger(__name__)
 TimeAxis = int | Mapping[str, int] | None
 Specs = Mapping[str, TensorSpec]
 
-MAX_CHUNK = 1 << 20
 _BATCH = re.compile(r"batch|^b$|^bs$", re.IGNORECASE)
 _TIME = re.compile(r"time|frame|sample|seq|length|step|^t$", re.IGNORECASE)
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from audionnx.errors import InputError
 
+NEEDS_THE_LENGTH = "computes with the recording's total length, which a stream does not know"
 STATISTICS = (
     "Train with statistics that need no future: over the channels of one frame, a running mean "
     "(CumSum), or BatchNorm. Or do this step outside the model."

@@ -4,15 +4,12 @@ from collections.abc import Iterator
 
 import onnx
 
-from audionnx.errors import InputError
 from audionnx.graph.load import ModelLike, as_model
 from audionnx.graph.signature import input_specs
 from audionnx.graph.state import find_state
 from audionnx.report import Block, Field, Report, Table
-from audionnx.runtimes.child import ChildSession, Options
-from audionnx.runtimes.protocol import RUNTIMES
-from audionnx.runtimes.run import open_in_process
-from audionnx.transform.streaming.check import ONE_THREAD, Check
+from audionnx.runtimes.child import Options
+from audionnx.transform.streaming.check import require_same_as_onnx_runtime
 from audionnx.transform.streaming.layout import Layout
 from audionnx.transform.streaming.pieces import PieceStream, zeros_of
 from audionnx.verify.verdict import Verdict
@@ -43,27 +40,19 @@ class StreamingModel(Report):
         self.delay: dict[str, int] = dict(self.layout.delay)
         self.verdict: Verdict | None = None
         self.assumed: list[str] = []
-        self.check: Check | None = None
-        self._tried: set[str] = set()
+        self._tried = {"onnxruntime"}
 
     def stream(self, runtime: str = "onnxruntime", options: Options | None = None) -> PieceStream:
         """A new stream with `push` and `flush`, on one thread unless `options` say otherwise.
 
-        A runtime is first tried in a child process, against the offline model if that is at hand.
+        It stands on `Stream`, which cures or refuses what a runtime is known to get wrong. Another
+        runtime must also give what ONNX Runtime gives on some noise.
         """
-        if runtime not in RUNTIMES:
-            raise InputError(f"A stream cannot use {runtime!r}. Choose: {', '.join(RUNTIMES)}.")
-        if runtime not in self._tried and not (self.verdict and runtime == "onnxruntime"):
-            if self.check is None:
-                ChildSession(self.model, runtime, ONE_THREAD).close()
-            elif not (found := self.check.verdict(self.model, self.state, runtime)).matches:
-                raise InputError(
-                    f"{runtime} does not give the offline output, as ONNX Runtime does. {found}",
-                    advice=f"Try audionnx.rewrite(result.model, {runtime!r}).",
-                )
+        stream = PieceStream(self.model, self.state, self.layout, runtime, options)
+        if runtime not in self._tried:
+            require_same_as_onnx_runtime(self.model, self.state, self.layout, runtime)
             self._tried.add(runtime)
-        session = open_in_process(self.model, runtime, {**ONE_THREAD, **(options or {})})
-        return PieceStream(self.model, self.state, self.layout, session.run)
+        return stream
 
     def blocks(self) -> Iterator[Block]:
         layout, specs = self.layout, input_specs(self.model)

@@ -2,6 +2,7 @@
 
 Lengths are not formulas. Each is a vector, with an entry for each of some thousands of consecutive
 lengths of the recording. So any arithmetic on shapes works, padding to a multiple included.
+`growth` makes sure that those lengths stand for all others.
 """
 
 from dataclasses import dataclass, replace
@@ -81,6 +82,7 @@ class Sizes:
     """A small tensor worked out from the recording's length, which an extra last axis varies."""
 
     table: np.ndarray
+    slopes: np.ndarray  # each entry's mean rise for a step of the recording, as a Fraction
 
 
 Known = Signal | Sizes | ir.Value

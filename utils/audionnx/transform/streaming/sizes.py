@@ -1,6 +1,7 @@
 """Follow an exporter's arithmetic on shapes, and the tensors that it makes from them."""
 
 import math
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ import onnx_ir as ir
 from audionnx.graph.fold import evaluated
 from audionnx.graph.nodes import ELEMENTWISE, MOVES, attribute
 from audionnx.transform.streaming.builder import array_of
-from audionnx.transform.streaming.refusal import STATISTICS, Blocked
+from audionnx.transform.streaming.growth import FLAT, Operand, slope_of
+from audionnx.transform.streaming.refusal import NEEDS_THE_LENGTH, STATISTICS, Blocked
 from audionnx.transform.streaming.signals import (
     Known,
     Signal,
@@ -22,47 +24,68 @@ from audionnx.transform.streaming.signals import (
 )
 from audionnx.transform.streaming.timeline import Timeline
 
-NEEDS_THE_LENGTH = "computes with the recording's total length, which a stream does not know"
-_ORDERING = "Abs Clip Greater GreaterOrEqual Less LessOrEqual Max Min Relu Sign".split()
-
 
 def shape(line: Timeline, node: ir.Node, source: Known) -> Known:
     sizes = offline_shape(source)
     if node.op_type == "Size":
-        return _known(line, np.broadcast_to(math.prod(sizes), line.lengths.shape))
+        return _product(line, sizes, keep=False)
     sizes = sizes[attribute(node, "start", 0) : attribute(node, "end")]
     if not any(map(varies, sizes)):
         return line.build.constant(np.array(sizes, np.int64))
-    return _known(line, np.stack(np.broadcast_arrays(*sizes)))
+    return line.sizes(sizes)
 
 
 def arithmetic(line: Timeline, node: ir.Node, *given: Any) -> Known:
     """A node whose inputs are sizes and constants."""
-    opset, count = line.build.opset, line.lengths.size
     if node.op_type in ELEMENTWISE:
-        tables = [None if known is None else _table(known) for known in given]
-        if node.op_type in _ORDERING:
-            for other in tables[1:] or [np.zeros(1)]:
-                if other is not None:
-                    line.compared(tables[0], other)
-        if node.op_type == "Div" and tables[0].dtype.kind == "i":  # type: ignore[union-attr]
-            return _known(line, np.trunc(np.divide(*tables)).astype(tables[0].dtype))  # type: ignore[union-attr,arg-type]
-        return _known(line, evaluated(node, tables, opset)[0])
+        return _elementwise(line, node, [None if k is None else _as_sizes(k) for k in given])
     if node.op_type == "ReduceProd" and len(offline_shape(given[0])) == 1:
-        keep = bool(attribute(node, "keepdims", 1))
-        return _known(line, given[0].table.prod(axis=0, keepdims=keep))
+        return _product(line, entries(given[0], "sizes"), keep=attribute(node, "keepdims", 1))
     if node.op_type not in MOVES - {"Pad", "Split", "ScatterND", "ScatterElements"}:
         raise Blocked(NEEDS_THE_LENGTH, STATISTICS)
     # The node moves row numbers, and the rows follow.
     data = len(given) if node.op_type == "Concat" else 1
     rows: list[np.ndarray] = []
+    slopes: list[Fraction] = []
     arrays: list[np.ndarray | None] = []
-    for table in map(_table, given[:data]):
-        numbers = np.arange(math.prod(table.shape[:-1])).reshape(table.shape[:-1])
-        arrays.append(np.asarray(numbers + len(rows)))
-        rows += list(np.broadcast_to(table, (*numbers.shape, count)).reshape(-1, count))
+    for sizes in map(_as_sizes, given[:data]):
+        shape = sizes.slopes.shape
+        arrays.append(np.asarray(np.arange(sizes.slopes.size).reshape(shape) + len(rows)))
+        table = np.broadcast_to(sizes.table, (*shape, line.lengths.size))
+        rows += list(table.reshape(-1, line.lengths.size))
+        slopes += list(sizes.slopes.flat)
     arrays += [None if known is None else fixed(known, "indices") for known in given[data:]]
-    return _known(line, np.stack(rows)[evaluated(node, arrays, opset)[0]])
+    moved = evaluated(node, arrays, line.build.opset)[0]
+    return _known(line, np.stack(rows)[moved], np.asarray(np.array(slopes)[moved]))
+
+
+def _elementwise(line: Timeline, node: ir.Node, given: list[Sizes | None]) -> Known:
+    present = [sizes for sizes in given if sizes is not None]
+    if node.op_type == "Div" and present[0].table.dtype.kind == "i":
+        table = np.trunc(present[0].table / present[1].table).astype(present[0].table.dtype)
+    else:
+        tables = [None if sizes is None else sizes.table for sizes in given]
+        table = evaluated(node, tables, line.build.opset)[0]
+    slopes = np.full(table.shape[:-1], FLAT)
+    for entry in np.ndindex(slopes.shape):
+        operands = [
+            Operand(
+                np.broadcast_to(sizes.table, table.shape)[entry],
+                np.broadcast_to(sizes.slopes, slopes.shape).item(entry),
+            )
+            for sizes in present
+        ]
+        slopes[entry] = slope_of(line, node.op_type, operands, table[entry])
+    return _known(line, table, slopes)
+
+
+def _product(line: Timeline, factors: list[Size], *, keep: bool) -> Known:
+    if sum(map(varies, factors)) > 1 or np.asarray(math.prod(factors)).dtype.kind == "f":
+        raise Blocked(NEEDS_THE_LENGTH, STATISTICS)
+    product = line.sizes([math.prod(factors)])
+    if keep:
+        return _known(line, product.table, product.slopes)
+    return _known(line, product.table[0], product.slopes.reshape(()))
 
 
 def filled(line: Timeline, node: ir.Node, sizes: Known) -> Known:
@@ -152,16 +175,16 @@ def _refuse_copies(source: Signal) -> None:
         raise Blocked("repeats one step across the channels", "Use Pad with mode 'edge'.")
 
 
-def _table(known: Known) -> np.ndarray:
+def _as_sizes(known: Known) -> Sizes:
     if isinstance(known, Sizes):
-        return known.table
+        return known
     if (array := array_of(known)) is None or array.size > 256:
         raise Blocked(NEEDS_THE_LENGTH, STATISTICS)
-    return array[..., None]
+    return Sizes(array[..., None], np.full(array.shape, FLAT))
 
 
-def _known(line: Timeline, table: np.ndarray) -> Known:
+def _known(line: Timeline, table: np.ndarray, slopes: np.ndarray) -> Known:
     taken = table if line.allowed.all() else table[..., line.allowed]
-    if (taken == taken[..., :1]).all():
+    if not any(slopes.flat) and (taken == taken[..., :1]).all():
         return line.build.constant(taken[..., 0])
-    return Sizes(table)
+    return Sizes(table, slopes)

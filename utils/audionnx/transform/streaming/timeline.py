@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 
 import numpy as np
@@ -10,10 +10,11 @@ import onnx_ir as ir
 
 from audionnx.transform.streaming.builder import Builder, State, dtype_of
 from audionnx.transform.streaming.refusal import Blocked, OtherRate, UnevenChunk
-from audionnx.transform.streaming.signals import Signal, Size, varies
+from audionnx.transform.streaming.signals import Signal, Size, Sizes, varies
 
 LONG = 1 << 15  # lengths are followed from about here, beyond the reach of any clamp
 MIN_PROBES = 4096
+MAX_CHUNK = 1 << 20
 NO_LIMIT = 10**9  # exporters write "to the end" as this, or more
 
 
@@ -26,16 +27,20 @@ class Timeline:
         self._whole_calls = -(-LONG // chunk)
         self.lengths = self._whole_calls * chunk + np.arange(max(2 * chunk + 1, MIN_PROBES))
         self.allowed = np.ones(self.lengths.size, bool)  # which of them the offline model takes
+        self.period = chunk  # every size repeats after this many steps, but for a fixed rise
         self.inputs: dict[str, Signal] = {}
         self.settled: set[str] = set()  # inputs whose rate is known
         self.valid = self.build.input([], np.int64)
         self.clock = self.build.state([1], np.int64)  # counts calls, and stops once it is past use
         self.counter = self.build.state([1], np.int64)  # counts on, for a Range along time
         self.counter.after = self.build.op("Add", self.counter.before, [1])
+        self.ramps: dict[ir.Value, tuple[np.ndarray, np.ndarray]] = {}  # first call, and rise
+        self.cycle = 1  # calls after which every remainder of a ramp repeats
         self.priming_only: list[tuple[ir.Value, ir.Value]] = []  # masked, and unmasked
         self.earliest = self.latest = self.longest_cache = 0  # in calls
         self.filled_in: dict[Signal, Signal] = {}  # reflections, by the signal that had them open
         self.shortest = 0, ""  # the length below which a node behaves differently, and that node
+        self.starved = 0, ""  # the length below which a node is short of steps, and that node
         self.drifting: list[str] = []  # nodes whose own rounding grows with time, offline
         self._buffers: dict[tuple[ir.Value, int], ir.Value] = {}
         self._masked: dict[object, Signal] = {}
@@ -69,21 +74,44 @@ class Timeline:
         if not self.allowed[: self.chunk].any() or not self.allowed[self.chunk :].any():
             raise Blocked(problem, advice)
 
-    def compared(self, one: Size, other: Size) -> None:
-        """Two sizes whose order decides something may cross, far from the lengths followed."""
-        gap = np.subtract(one, other, dtype=np.float64)
-        gap = gap.reshape(-1, gap.shape[-1] if gap.ndim else 1)
-        for row in gap[(np.abs(gap) < NO_LIMIT / 2).all(axis=1)]:
-            rises = row[self.chunk :] - row[: -self.chunk]
-            if not rises.size or rises.min() * rises.max() <= 0 or row.min() * row.max() <= 0:
-                continue
-            crossings = self.lengths - row / rises.mean() * self.chunk
-            if crossings.min() > self.lengths[0]:
-                raise Blocked(
-                    f"treats a recording of over about {crossings.min():.0f} steps differently",
-                    "Take that limit out of the model, and apply it outside.",
-                )
-            self.shortest = max(self.shortest, (math.ceil(crossings.max()), self.build.scope))
+    def slope(self, size: np.ndarray) -> Fraction:
+        """The mean rise of a whole number for each step of the recording."""
+        return Fraction(int(size[self.period]) - int(size[0]), self.period)
+
+    def sizes(self, rows: Sequence[Size]) -> Sizes:
+        """A shape, of whole numbers."""
+        table = np.stack([np.broadcast_to(row, self.lengths.shape) for row in rows])
+        return Sizes(table, np.array([self.slope(row) for row in table]))
+
+    def rounded(self, slope: Fraction) -> Fraction:
+        """A size is rounded, so its pattern repeats only once it has risen by a whole number."""
+        self.period *= (slope * self.period).denominator
+        if self.period > MAX_CHUNK:
+            raise Blocked(
+                f"rounds a size that grows by {float(slope):.9g} a step, which suits no chunk",
+                "Scale lengths by a simple fraction, or do this step outside the model.",
+            )
+        if 2 * self.period >= self.lengths.size:
+            raise UnevenChunk(self.period // self.chunk)
+        return slope
+
+    def compared(self, gap: np.ndarray, slope: Fraction, *, tie_differs: bool = False) -> None:
+        """The sign of `gap` decides something, and may change far from the lengths followed."""
+        if not slope or abs(gap[0] - float(slope) * self.lengths[0]) > NO_LIMIT / 2:
+            return
+        settled = self.settled_from(gap, slope, tie_differs=tie_differs)
+        if settled > self.lengths[0]:
+            raise Blocked(
+                f"treats a recording of over about {round(settled, -1)} steps differently",
+                "Take that limit out of the model, and apply it outside.",
+            )
+        self.shortest = max(self.shortest, (settled, self.build.scope))
+
+    def settled_from(self, gap: np.ndarray, slope: Fraction, *, tie_differs: bool = False) -> int:
+        """The length from which `gap` has the sign of its slope, or is zero if that is as good."""
+        periods = gap[: self.period] / float(slope * self.period)
+        back = np.ceil(periods) if tie_differs else np.floor(periods) + 1
+        return int((self.lengths[: self.period] - back * self.period).max()) + 1
 
     def single(self, size: Size, what: str) -> int:
         """A number that has to be the same for every length that the model takes."""
@@ -188,8 +216,10 @@ class Timeline:
         within = self.build.op("Gather", self.table(signal)[:0:-1], steps)
         return self.build.op("Sub", within, self.build.op("Mul", calls, [signal.steps]))
 
-    def stop_clock(self) -> None:
+    def bound_counts(self, outputs: Iterable[ir.Value]) -> None:
         """OpenVINO holds int64 in 32 bits, which a count of samples would outgrow in a day."""
+        if self.build.needed(outputs).isdisjoint(self.ramps):
+            self.counter.after = self.build.op("Mod", self.counter.after, [self.cycle])
         limit = self.latest + self.longest_cache - self.earliest + 1
         self.clock.after = self.build.op(
             "Min", self.build.op("Add", self.clock.before, [1]), [limit]

@@ -16,7 +16,7 @@ from audionnx.transform.streaming.builder import array_of
 from audionnx.transform.streaming.counting import period_of, rising
 from audionnx.transform.streaming.cutting import joined
 from audionnx.transform.streaming.refusal import FIXED_LENGTH
-from audionnx.transform.streaming.signals import Signal, Sizes, axes_of, offline_shape
+from audionnx.transform.streaming.signals import Signal, axes_of, offline_shape
 from audionnx.transform.streaming.sizes import spread
 from audionnx.transform.streaming.timeline import Timeline
 
@@ -30,7 +30,7 @@ def opened(line: Timeline, node: ir.Node, given: list[Any]) -> list[Any]:
     place, find = _SIZES.get(kind, (0, None))
     if find and len(given) > place and (sizes := array_of(given[place])) is not None and sizes.size:
         rows = find(line, node, given, sizes.tolist())
-        given[place] = Sizes(np.stack([np.broadcast_to(row, line.lengths.shape) for row in rows]))
+        given[place] = line.sizes(rows)
     elif kind == "Gather" and given[0] is signal:
         given[1] = _frames(line, node, signal, given[1])
     elif kind in ("ScatterND", "ScatterElements"):

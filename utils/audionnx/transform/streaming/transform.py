@@ -1,5 +1,6 @@
 """The public function: prepare, walk, assemble and check."""
 
+import math
 from collections.abc import Iterator, Mapping
 
 import onnx
@@ -14,6 +15,7 @@ from audionnx.graph.signature import Feeds, TensorSpec, input_specs
 from audionnx.tracing.tracer import inlined
 from audionnx.transform.compact import compact
 from audionnx.transform.streaming.assemble import assembled
+from audionnx.transform.streaming.builder import shape_of
 from audionnx.transform.streaming.check import DRIFT_SNR, Check
 from audionnx.transform.streaming.plan import Draft, TimeAxis, checked_chunk, drafted, time_axes
 from audionnx.transform.streaming.refusal import NotStreamable
@@ -61,16 +63,16 @@ def make_streaming(
         result = StreamingModel(compact(assembled(draft)))
         reach = line.latest + line.longest_cache
         offline = original if line.traced else _reference(original, draft)
-        result.check = Check(
+        check = Check(
             offline,
             result.layout,
             reach,
             feeds,
             line.traced,
-            shortest=line.shortest[0] + 1,
+            affordable=_affordable_calls(line),
             drifts=bool(line.drifting),
         )
-        result.verdict = result.check.verdict(result.model, result.state, "onnxruntime")
+        result.verdict = check.verdict(result.stream())
     except RuntimeFailure as failure:
         raise NotStreamable(
             f"The streaming model could not be checked. {failure}",
@@ -81,15 +83,23 @@ def make_streaming(
             f"The streaming model differs from the offline one, and is withheld. {result.verdict}",
             advice="Every node had a rule, so please report this model.",
         )
+    for name in check.silent_outputs:
+        if getattr(draft.outputs[name], "value", None) in line.build.fed:
+            raise InputError(
+                f"The output {name!r} never changed during the check, so nothing was shown.",
+                advice="Pass feeds= with a recording on which it changes.",
+            )
     result.assumed = [*_about_axes(specs, axes, result, time_axis), *_about_lengths(line)]
-    result.assumed += [
-        f"{name!r} never changed during the check, which so shows little; pass feeds of real audio"
-        for name in result.check.silent_outputs
-    ]
     own = [entry for entry in original.metadata_props if not entry.key.startswith("audionnx.")]
     result.model.metadata_props.extend(own)
     mark_source(result.model, original, ["make_streaming", chunk, sorted(axes.items())])
     return result
+
+
+def _affordable_calls(line: Timeline) -> int:
+    """About as many as make twenty million numbers, so that a large model's check stays quick."""
+    numbers = sum(math.prod(shape_of(node.outputs[0])) for node in line.build.nodes)
+    return min(20_000_000 // numbers, 1000)
 
 
 def _prepared(original: onnx.ModelProto) -> ir.Model:
@@ -157,7 +167,7 @@ def _about_lengths(line: Timeline) -> Iterator[str]:
     if (shortest := line.shortest[0]) > 1:
         yield (
             f"a recording has at least {shortest} steps; offline, the node {line.shortest[1]!r} "
-            "may treat a shorter one differently"
+            "treats a shorter one differently, so `flush` refuses it"
         )
     if line.drifting:
         yield (

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from audionnx.graph.nodes import attribute
 from audionnx.transform.streaming import framewise
 from audionnx.transform.streaming.builder import dtype_of, shape_of
+from audionnx.transform.streaming.growth import as_fraction
 from audionnx.transform.streaming.refusal import FIXED_LENGTH, Blocked
 from audionnx.transform.streaming.signals import (
     Edges,
@@ -115,8 +116,14 @@ def resize(
             if varies(by_scale.get(source.axis))
             else by_scale.get(source.axis, 1)
         )
-        ratio = Fraction(scale).limit_denominator(4096)
+        ratio = as_fraction(np.float32(scale))
         length = source.length * ratio.numerator // ratio.denominator
+        offline = np.floor(source.length.astype(np.float32) * np.float32(scale))
+        if ratio.denominator > 4096 or (offline != length)[line.allowed & (length < 2**23)].any():
+            raise Blocked(
+                f"scales time by {scale:.7g}, which gives no fixed number of steps for each chunk",
+                "Resample outside the model, or scale by a simple fraction such as 3/2.",
+            )
         given = [np.array([1 if a == source.axis else by_scale[a] for a in axes], np.float32)]
         resizes_others = bool((given[0] != 1).any())
     if resizes_others:

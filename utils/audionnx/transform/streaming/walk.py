@@ -168,6 +168,8 @@ class Walk:
             given = [windows.with_edges(line, k) if isinstance(k, Signal) else k for k in given]
         if line.traced:
             given = traced.opened(line, node, given)
+        if positions := counting.on_positions(line, node, given):
+            return positions
         timeless = [k.value if isinstance(k, Signal) and k.steady else k for k in given]
         if any(isinstance(k, ir.Value) and k in line.build.fed for k in timeless):
             # Steps before the first call are worked out once, so they cannot hold what is fed.
@@ -184,6 +186,9 @@ class Walk:
         self.line.note(signal)
         if not signal.is_head and self.line.steps_in(signal.length) != signal.steps:
             raise Blocked("keeps a share of the recording, which only its total length decides")
+        if not signal.is_head:
+            enough = self.line.settled_from(signal.length, self.line.slope(signal.length))
+            self.line.starved = max(self.line.starved, (enough, self.line.build.scope))
         if self.line.traced and not signal.is_head and self.line.as_traced(signal) < 2:
             raise Blocked("leaves one step of the whole fixed length", STATISTICS)
 
