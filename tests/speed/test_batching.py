@@ -144,3 +144,22 @@ def test_a_split_of_packed_weights_is_folded():
         zeros, gains = Split <axis = 0> (packed)  a = Add(x, zeros)  y = Mul(a, gains) }""")
     x = np.arange(6, dtype=np.float32).reshape(3, 1, 2)
     assert np.array_equal(ax.run(ax.batch_over_time(model), {"x": x})["y"], x * [1, 2])
+
+
+def test_an_empty_slice_is_batched():
+    model = parse("""g (float[2] x, float[2] h) => (float[2] y, float[2] h_out)
+        <int64[1] one = {1}> {
+        nothing = Slice(x, one, one)  sum = Add(x, h)
+        joined = Concat <axis = 0> (sum, nothing)  h_out = Tanh(joined)  y = Neg(h_out) }""")
+    x = np.float32([[1, 2], [3, -4]])
+    got = ax.run(ax.batch_over_time(model), {"x": x, "h": np.zeros(2, np.float32)})["y"]
+    np.testing.assert_allclose(got, -np.tanh([x[0], x[1] + np.tanh(x[0])]), rtol=1e-5)
+
+
+def test_a_layer_that_reads_only_padding_is_named():
+    model = parse("""g (float[2] x) => (float[2] y)
+        <int64[2] pads = {2, 0}, int64[1] zero = {0}, int64[1] two = {2}> {
+        padded = Pad(x, pads)  head = Slice(padded, zero, two)  [here] c = Cos(head)
+        y = Add(c, x) }""")
+    with pytest.raises(ax.InputError, match=r"'here'.*only padding"):
+        ax.batch_over_time(model, {})

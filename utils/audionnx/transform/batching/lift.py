@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from audionnx.errors import InputError
 from audionnx.graph.nodes import ELEMENTWISE, RECURRENT
 from audionnx.transform.batching.numbering import Trace
 from audionnx.transform.batching.store import Builder, Rows, Store
@@ -220,5 +221,5 @@ class Lifter:
 
 def _array(value: ir.Value | None) -> np.ndarray:
     if value is None or value.const_value is None:
-        raise ValueError("an input that never changes could not be folded")
+        raise InputError("An input that never changes could not be folded. Store it as a weight.")
     return value.const_value.numpy()

@@ -91,6 +91,8 @@ class Trace:
             self._number(value)
         for node in model.graph:
             if not self._follow(node):
+                if not self.varying(node):
+                    raise in_the_way(node, "it reads nothing that is fed, and cannot be folded")
                 self.computing.append(node)
                 for value in node.outputs:
                     if value.shape is not None and value.shape.is_static():
@@ -137,5 +139,9 @@ class Trace:
             else:
                 return False
         moved = evaluated(node, arrays, self.model.opset_imports[""])
-        self.ids.update(zip(node.outputs, moved, strict=True))
+        for value, ids in zip(node.outputs, moved, strict=True):
+            if ids.size or value.dtype is None:
+                self.ids[value] = ids
+            else:  # an empty tensor is the same for every chunk
+                value.const_value = ir.tensor(np.zeros(ids.shape, value.dtype.numpy()))
         return True

@@ -93,7 +93,7 @@ class OverTime(Lifter):
                 try:
                     self.lift(node)
                 except ValueError as error:
-                    raise in_the_way(node, str(error)) from error
+                    raise in_the_way(node, str(error).rstrip(".")) from error
             else:
                 waiting.append(node)
         progressed, self.pending = len(waiting) < len(self.pending), waiting

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from audionnx.errors import InputError
 from audionnx.graph.builder import NodeList
 
 ZERO = 0  # the id of padding
@@ -61,7 +62,7 @@ class Store:
         flat = ids.ravel()
         real = flat != ZERO
         if not real.any():
-            raise ValueError("a tensor is only padding")
+            raise InputError("A tensor holds only padding. Replace it with a constant.")
         pool, width, columns = self._pool(flat[real])
         positions = np.zeros(flat.size, np.int64)
         positions[real] = columns
