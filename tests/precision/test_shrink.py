@@ -5,6 +5,7 @@ import onnx
 import onnxruntime as ort
 import pytest
 from onnx import numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 import audionnx as ax
 from audionnx.transform.precision import search
@@ -91,14 +92,55 @@ def test_casts_and_random_nodes_stay_loadable():
     assert first_output(result.model, {"x": X}).std() > 0.3
 
 
-def test_silence_that_was_not_fed_is_tried():
-    result = ax.shrink(small_epsilon(), "float16", {"x": np.abs(X) + 0.1})
-    assert not result.kept and any("silence" in note for note in result.notes)
+def in_true_float16(model, feeds):
+    return ReferenceEvaluator(model).run(None, feeds)[0]
 
 
-def test_a_branch_that_was_not_taken_is_not_vouched_for():
-    result = ax.shrink(in_a_branch(), "float16", {"x": np.full((2, 64), -1e4, np.float32)})
-    assert "Only the branches that your feeds take" in str(result)
+QUIET = {"x": 0.01 * np.abs(X) + 0.01}
+EXTREMES = {
+    "silence": ("p = Add(x, tiny) r = Reciprocal(p) b = Log(r)", 0 * X),
+    "full scale": ("a = Mul(x, gain) p = Mul(a, a) b = Sqrt(p)", np.sign(X)),
+    "hidden by a division": ("a = Mul(x, gain) p = Mul(a, a) n = Sqrt(p) b = Div(a, n)", X / 4),
+}
+
+
+@pytest.mark.parametrize("name", EXTREMES)
+def test_float16_holds_on_audio_that_was_not_fed(name):
+    body, x = EXTREMES[name]
+    model = model_of(f"{body} y = MatMul(b, w)", w=W, tiny=1e-10, gain=1000)
+    result = ax.shrink(model, "float16", QUIET)
+    assert result.reached and "y" not in result.kept and result.reasons
+    assert ax.snr(first_output(model, {"x": x}), in_true_float16(result.model, {"x": x})) > 40
+
+
+def test_a_branch_stays_in_float32_until_it_is_fed():
+    model = model_of(
+        """early = Mul(x, gain)  h = MatMul(x, w)
+        z = If(wide) <then_branch = a () => (float[T, 64] p) { p = Tanh(h) },
+                      else_branch = b () => (float[T, 64] q) { q = Mul(early, early) }>
+        late = Abs(z)  level = Log(late)  y = MatMul(level, w)""",
+        "g (float[T, 64] x, bool wide) => (float[T, 64] y)",
+        w=W,
+        gain=1e5,
+    )
+    fed, other = ({"x": X, "wide": np.array(wide)} for wide in (True, False))
+    result = ax.shrink(model, "float16", fed, min_snr=30)
+    assert result.reached and {"early", "q", "late", "level"} <= result.unconverted.keys()
+    assert ax.snr(first_output(model, other), in_true_float16(result.model, other)) > 40
+    assert not ax.shrink(model, "float16", [fed, other], min_snr=30).unconverted
+
+
+@pytest.mark.parametrize("unsigned", [True, False])
+def test_int8_weights_cannot_saturate_on_any_cpu(unsigned):
+    ends = "g (float[T, 1, 64] x) => (float[T, 1, 1, 16] y)"
+    body = "a = MatMul(x, w) y = LSTM <hidden_size = 16> (a, v, r)"
+    model = model_of(body, ends, w=W, v=V[None], r=W[None, :, :16])
+    result = ax.shrink(model, "int8", {"x": X[:, None]}, min_snr=20, unsigned=unsigned)
+    assert result.reached and not result.kept
+    assert {"MatMulInteger", "DynamicQuantizeLSTM"} <= {n.op_type for n in result.model.graph.node}
+    stored = map(numpy_helper.to_array, result.model.graph.initializer)
+    peaks = [np.abs(array.astype(int)).max() for array in stored if array.dtype == np.int8]
+    assert not peaks if unsigned else max(peaks) <= 64
 
 
 def test_a_target_out_of_reach_is_not_claimed():
@@ -147,9 +189,22 @@ def test_bad_input(model, to, feeds, message):
         ax.shrink(model, to, feeds)
 
 
-def test_a_running_sum_in_float16_gets_a_warning():
-    model = model_of("t = Constant <value_int = 0> () a = Abs(x) [total] y = CumSum(a, t)")
-    assert any("'total' is a running sum" in n for n in ax.shrink(model, "float16", {"x": X}).notes)
+@pytest.mark.parametrize(
+    ("total", "ends"),
+    [
+        ("t = Constant <value_int = 0> () total = CumSum(a, t)", ENDS),
+        ("t = Constant <value_ints = [0]> () total = ReduceSum(a, t)", ENDS),
+        (
+            "total = Add(h, a) h_out = Identity(total)",
+            "g (float[20, 64] x, float[20, 64] h) => (float[20, 64] y, float[20, 64] h_out)",
+        ),
+    ],
+)
+def test_a_running_sum_stays_in_float32_until_it_has_a_bound(total, ends):
+    body = f"a = Abs(x) {total} safe = Add(total, one) level = Log(safe) y = MatMul(level, w)"
+    result = ax.shrink(model_of(body, ends, w=W, one=1), "float16", [{"x": X}] * 2)
+    assert result.reached and not result.kept
+    assert result.unconverted.keys() - {"h_out"} == {"total", "safe", "level"}
 
 
 def test_a_node_that_the_runtime_refuses_in_float16_is_not_blamed_on_rounding(monkeypatch):

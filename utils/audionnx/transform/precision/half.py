@@ -5,8 +5,7 @@ clamps the constants that they share with others, and misplaces their Casts in a
 converts everything, once, and the Casts are placed here.
 """
 
-import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import onnx
 from onnx import TensorProto, helper
@@ -22,7 +21,7 @@ HALF = "/float16"  # added to a tensor's name. The plain name is always the floa
 class Float16:
     """`candidates` are the nodes that can be converted. `unconverted` says why others cannot."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, unbounded: Mapping[str, str]) -> None:
         from onnxruntime.transformers.float16 import convert_float_to_float16
 
         self.source = source
@@ -35,10 +34,9 @@ class Float16:
             tensor.name += HALF
         self.candidates: list[str] = []
         self.unconverted: dict[str, str] = {}
-        self._counts: set[str] = set()
         for name, node in source.nodes.items():
             if any(map(source.is_float, (*node.input, *node.output))) and not any(subgraphs(node)):
-                if obstacle := self._obstacle(node):
+                if obstacle := self._obstacle(node) or unbounded.get(name):
                     self.unconverted[name] = obstacle
                 elif operator(node) not in ("Shape", "Size"):
                     self.candidates.append(name)
@@ -113,8 +111,7 @@ class Float16:
             return "random numbers are drawn in float32"
         if operator(node) != node.op_type or not all(map(source.element, ends)):
             return "its types are not known to ONNX"
-        if self._is_counting(node):
-            self._counts.update(node.output)
+        if source.counts.intersection(node.output):
             return "it computes with sizes or positions, and float16 cannot count past 2048"
         schema = onnx.defs.get_schema(node.op_type, default_opset(source.model))
         for names, ports in ((node.input, schema.inputs), (node.output, schema.outputs)):
@@ -123,16 +120,6 @@ class Float16:
                 if source.is_float(name) and "tensor(float16)" not in allowed:
                     return "the operator takes no float16"
         return "its scales must be float32" if node.op_type in ("Resize", "Upsample") else None
-
-    def _is_counting(self, node: onnx.NodeProto) -> bool:
-        """Whether it works on integers that were cast to float, and has met no weights since."""
-        source = self.source
-        if node.op_type == "Cast" and source.element(node.input[0]) == TensorProto.INT64:
-            return True
-        floats = [name for name in node.input if source.is_float(name)]
-        others = [name for name in floats if name not in self._counts]
-        is_scalar = [n in source.weights and math.prod(source.weights[n].dims) == 1 for n in others]
-        return len(others) < len(floats) and all(is_scalar)
 
 
 def _cast(name: str, result: str, as_half: bool) -> onnx.NodeProto:

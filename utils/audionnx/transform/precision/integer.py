@@ -2,9 +2,11 @@
 
 ONNX Runtime's quantizer gets each node as a model of its own, once. Any mixture of converted and
 float32 nodes can then be put together in milliseconds, inside subgraphs too.
+
+Without VNNI, an x86 CPU adds each pair of uint8 by int8 products in 16 bits, which saturates. So
+weights are unsigned, or else have only 7 bits.
 """
 
-import functools
 import logging
 import math
 import tempfile
@@ -16,9 +18,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from audionnx.graph.nodes import attribute, operator
-from audionnx.graph.text import parse
 from audionnx.graph.walk import subgraphs
-from audionnx.runtimes.trials import Trial, attempt
 from audionnx.transform.precision.source import Source, set_nodes
 
 logger = logging.getLogger(__name__)
@@ -149,7 +149,7 @@ class Int8:
             list(stored.values()),
         )
         try:
-            graph = _quantize(graph, self.unsigned or node.op_type == "Conv")
+            graph = _quantize(graph, self.unsigned or node.op_type in ("Conv", "Gather"))
         except Exception as error:  # its weights can still be stored in int8
             logger.debug("The quantizer passed over %s: %r", node.name, error)
             return None
@@ -166,17 +166,6 @@ class Int8:
         return [*graph.node, *after]
 
 
-@functools.cache
-def signed_weights_saturate() -> bool:
-    """Without VNNI, an x86 CPU adds each pair of uint8 by int8 products in 16 bits."""
-    model = parse(
-        f"g (uint8[4, 16] x) => (int32[4, 16] y) <int8[16, 16] w = {{{', '.join(['127'] * 256)}}}>"
-        "{ y = MatMulInteger(x, w) }"
-    )
-    runs = attempt(model, Trial("probe", [{"x": np.full((4, 16), 255, np.uint8)}])).runs
-    return not runs or bool((runs[0]["y"] != 16 * 255 * 127).any())
-
-
 def _quantize(graph: onnx.GraphProto, unsigned: bool) -> onnx.GraphProto:
     from onnxruntime.quantization import QuantType, quant_utils, quantize_dynamic
 
@@ -184,9 +173,15 @@ def _quantize(graph: onnx.GraphProto, unsigned: bool) -> onnx.GraphProto:
     quant_utils.add_pre_process_metadata(model)  # or it logs advice for every node
     with tempfile.TemporaryDirectory(prefix="audionnx-") as folder:
         path = Path(folder) / "int8.onnx"
-        kind = QuantType.QUInt8 if unsigned else QuantType.QInt8
-        quantize_dynamic(model, path, per_channel=True, weight_type=kind)
-        return onnx.load(path).graph
+        is_signed = not unsigned or graph.node[0].op_type == "LSTM"  # it has no other LSTM
+        kind = QuantType.QInt8 if is_signed else QuantType.QUInt8
+        quantize_dynamic(model, path, per_channel=True, reduce_range=not unsigned, weight_type=kind)
+        graph = onnx.load(path).graph
+    for tensor in graph.initializer:
+        if unsigned and tensor.data_type == onnx.TensorProto.INT8:  # weights and zero points alike
+            shifted = numpy_helper.to_array(tensor).astype(np.int16) + 128
+            tensor.CopyFrom(numpy_helper.from_array(shifted.astype(np.uint8), tensor.name))
+    return graph
 
 
 def _peaks(weight: np.ndarray) -> np.ndarray:

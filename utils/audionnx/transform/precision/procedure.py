@@ -1,34 +1,32 @@
 """Convert a model, measure it, and keep in float32 the nodes that the target needs."""
 
 import functools
-import logging
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-import onnx
-
-from audionnx.errors import InputError, RuntimeFailure
+from audionnx.errors import InputError, logged
 from audionnx.graph.load import ModelLike, as_model
 from audionnx.graph.nodes import default_opset
 from audionnx.graph.signature import Arrays, check_names, output_specs
+from audionnx.graph.state import find_state
 from audionnx.progress import progress
 from audionnx.runtimes.process import reusing_workers
 from audionnx.runtimes.protocol import check_runtime
 from audionnx.runtimes.trials import ManyFeeds, as_trial
 from audionnx.tracing.tracer import Tracer
+from audionnx.transform.precision.extremes import Extremes
 from audionnx.transform.precision.half import Float16
-from audionnx.transform.precision.integer import Int8, signed_weights_saturate
+from audionnx.transform.precision.integer import Int8
 from audionnx.transform.precision.reasons import float16_reasons, int8_reasons
 from audionnx.transform.precision.result import Shrunk
 from audionnx.transform.precision.search import Meter, by_harm, fewest_in_time
 from audionnx.transform.precision.source import Source
+from audionnx.transform.precision.unbounded import BRANCH, unbounded_nodes
 from audionnx.verify.agreement import Tolerance
-from audionnx.verify.variations import Variations
-
-logger = logging.getLogger(__name__)
 
 DEFAULT_SNR = {"float16": 45.0, "int8": 30.0}
 FEW = 3  # up to this many kept nodes keep their float32 weights too
+TRACED_CALLS = 8  # about this many are followed, to see which branches they take
 
 
 @reusing_workers()
@@ -41,12 +39,12 @@ def shrink(
     runtime: str = "onnxruntime",
     state: Mapping[str, str] | None = None,
     outputs: Sequence[str] | None = None,
-    unsigned: bool | None = None,
+    unsigned: bool = True,
 ) -> Shrunk:
     """A float16 or int8 copy of a model, with the fewest nodes left in float32. Notebook 19.
 
-    Inputs and outputs keep their types. int8 is dynamic quantization. The figures hold for audio
-    like your feeds, so include the loudest and the quietest that you expect.
+    Inputs and outputs keep their types. int8 is dynamic quantization. float16 must also hold on
+    silence and at full scale. Running sums, and branches that the feeds miss, stay in float32.
 
     Args:
         model: A path or an `onnx.ModelProto`, in float32.
@@ -56,8 +54,8 @@ def shrink(
         runtime: Where the copy is measured. The reference is the original in ONNX Runtime.
         state: `{input: output}`, for a list of chunks. The default is what `find_state` finds.
         outputs: Those to judge. The default is all but a stream's state.
-        unsigned: Store matrices as uint8, which is right on every CPU, but slower on some. The
-            default is to do so if this CPU saturates on int8.
+        unsigned: Store matrices as uint8. If false they are signed, which is faster on a CPU with
+            VNNI, and have 7 bits, so that they cannot saturate on one without.
 
     Example:
         >>> import numpy as np
@@ -83,7 +81,11 @@ def shrink(
     trial = as_trial(original, feeds, state)
     meter = Meter(original, trial, outputs)
     meter.require_signal()
-    converter = _converter(original, to, {name for call in trial.calls for name in call}, unsigned)
+    pairs = trial.state
+    with logged("No input is taken for state", InputError):
+        pairs = pairs or find_state(original)
+    converter = _converter(meter, to, pairs, unsigned is not False)
+    extremes = Extremes(meter, pairs, target) if to == "float16" else None
     source, nodes = converter.source, converter.candidates
 
     failing: set[frozenset[str]] = set()  # kept nodes with which the model does not run
@@ -105,41 +107,44 @@ def shrink(
                 failing.add(kept)
             return min(strict, found)
 
-        def snr(kept: Collection[str], packed: Collection[str] = ()) -> float:
-            return measured(frozenset(kept), frozenset(packed))
+        @functools.cache
+        def at_extremes(kept: frozenset[str]) -> float:
+            if extremes and isinstance(converter, Float16):
+                return target + extremes.margin(converter.build(kept, strict=True))
+            return math.inf
 
-        plain_snr, worst_call, refusal = snr([]), meter.worst_call, meter.failure
+        def snr(kept: Collection[str], packed: Collection[str] = ()) -> float:
+            found = measured(frozenset(kept), frozenset(packed))
+            return found if found < target else min(found, at_extremes(frozenset(kept)))
+
+        plain_snr, refusal = measured(frozenset(), frozenset()), meter.failure
+        worst_feeds = meter.feeds_at(meter.worst_call)
+        if extremes and snr([]) < target <= plain_snr:
+            worst_feeds = extremes.worst_feeds
         kept: list[str] = []
         packed: list[str] = []
         notes: list[str] = []
-        if plain_snr < target and snr(nodes) < target:
+        if snr([]) < target and snr(nodes) < target:
             problem = meter.failure or f"it reaches only {snr(nodes):.1f} dB"
             notes.append(f"No node was kept, since even with all of them in float32, {problem}")
-        elif plain_snr < target:
+        elif snr([]) < target:
             kept, packed, notes = _search(converter, snr, target)
 
     strict_snr = None
     if isinstance(converter, Int8):
         result = converter.build(kept, packed)
-        notes += _portability(converter, kept)
     else:
         result = converter.build(kept)
         strict_snr = meter.snr(converter.build(kept, strict=True))
     if refusal and kept:
         notes.append(f"With no node kept, {' '.join(str(refusal).split())[:300]}")
-    if any(node.op_type == "If" for node in source.nodes.values()):
-        notes.append("It has an If. Only the branches that your feeds take were measured.")
-    sums = [n for n, node in source.nodes.items() if node.op_type == "CumSum"]
-    if to == "float16" and (sums := [n for n in sums if source.is_float(source.nodes[n].input[0])]):
-        notes.append(
-            f"{source.names[sums[0]]!r} is a running sum, which can outgrow float16 in a longer "
-            "recording. Include your longest in the feeds."
-        )
+    if BRANCH in converter.unconverted.values():
+        notes.append("A branch that your feeds do not take stays in float32. Feed it to shrink it.")
     is_converted = len(kept) - len(packed) < len(nodes)
     if not is_converted:
         notes.append("Every node had to be kept, so this is still a float32 model. Lower min_snr.")
     final_snr = meter.snr(result, runtime, exact=True)
-    reasons = _reasons(source, to, kept, meter.feeds_at(worst_call))
+    reasons = _reasons(source, to, kept, worst_feeds)
     for name in (name for name in kept if frozenset(kept) - {name} in failing):
         reasons[source.names[name]] = f"runtime: {runtime} fails on the model with this in {to}"
     return Shrunk(
@@ -157,30 +162,31 @@ def shrink(
         strict_snr=strict_snr,
         sizes=(original.ByteSize(), result.ByteSize()),
         speedup=meter.speedup(original, result, runtime),
-        notes=notes + _in_silence(original, converter, kept, meter, target),
+        notes=notes,
     )
 
 
-def _converter(
-    original: onnx.ModelProto, to: str, fed: Collection[str], unsigned: bool | None
-) -> Float16 | Int8:
-    opset = default_opset(original)
+def _converter(meter: Meter, to: str, state: Mapping[str, str], unsigned: bool) -> Float16 | Int8:
+    opset, calls = default_opset(meter.original), meter.given.calls
     if to == "int8" and opset < 11:
         raise InputError(
             f"Dynamic quantization needs opset 11, and this model is at {opset}. "
             "Raise it with onnx.version_converter.convert_version(model, 11)."
         )
-    source = Source(original, fed, rearranged=to == "int8")
+    source = Source(meter.original, {n for call in calls for n in call}, rearranged=to == "int8")
     converter: Float16 | Int8
     if to == "float16":
-        converter = Float16(source)
+        step = max(len(calls) // TRACED_CALLS, 1) if meter.given.state else 1
+        traced = [meter.feeds_at(index) for index in range(0, len(calls), step)]
+        converter = Float16(source, unbounded_nodes(source, state, traced))
     else:
-        converter = Int8(
-            source, unsigned=signed_weights_saturate() if unsigned is None else unsigned
-        )
+        converter = Int8(source, unsigned=unsigned)
     if not converter.candidates:
-        kind = "computes in float32" if to == "float16" else "has a float32 matrix of weights"
-        raise InputError(f"No node of this model {kind}, so there is nothing to convert to {to}.")
+        kind = "can compute in float16" if to == "float16" else "has a float32 matrix of weights"
+        reasons = [f" {source.names[n]!r}: {why}." for n, why in converter.unconverted.items()]
+        raise InputError(
+            f"No node of this model {kind}, so there is nothing to convert.{''.join(reasons[:1])}"
+        )
     return converter
 
 
@@ -222,34 +228,3 @@ def _reasons(source: Source, to: str, kept: list[str], feeds: Arrays) -> dict[st
     seen = {name: values[name] for name in names & values.keys() - stored.keys()}
     explain = float16_reasons if to == "float16" else int8_reasons
     return {source.names[node.name]: next(explain(node, stored, seen)) for node in nodes}
-
-
-def _portability(converter: Int8, kept: list[str]) -> list[str]:
-    operators = {converter.source.nodes[n].op_type for n in converter.candidates if n not in kept}
-    if "LSTM" in operators or (operators & {"MatMul", "Gemm"} and not converter.unsigned):
-        cure = "Pass unsigned=True for those." if "LSTM" not in operators else "Measure it there."
-        return [f"Signed weights can saturate on an x86 CPU without VNNI. {cure}"]
-    return []
-
-
-def _in_silence(
-    original: onnx.ModelProto,
-    converter: Float16 | Int8,
-    kept: list[str],
-    meter: Meter,
-    target: float,
-) -> list[str]:
-    """A lost epsilon shows only where there is nothing else, and few people feed silence."""
-    if isinstance(converter, Int8):
-        return []
-    for trial in Variations(original, meter.given).in_silence():
-        try:
-            quiet = Meter(original, trial, meter.outputs)
-        except RuntimeFailure as failure:
-            logger.debug("The original does not run on %s: %s", trial.label, failure)
-            continue
-        if (snr := quiet.snr(converter.build(kept, strict=True))) < target:
-            found = f"reaches only {snr:.0f} dB" if snr > -math.inf else "is wrong or not finite"
-            return [f"On {trial.label} it {found}. If that matters, add silence to the feeds."]
-        break
-    return []

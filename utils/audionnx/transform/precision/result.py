@@ -15,7 +15,7 @@ class Shrunk(Report):
     """A converted model, the nodes that still compute in float32, and what was measured.
 
     `reasons` says why each of `kept` was kept, and `packed` are those whose weights are stored in
-    int8 all the same. `unconverted` are nodes that have no float16 form. `snr` is that of the worst
+    int8 all the same. `unconverted` are nodes with no safe float16 form. `snr` is that of the worst
     output of `model`, and `plain_snr` that with nothing kept. `strict_snr` is with every result
     rounded to float16, as on a GPU. `sizes` are bytes before and after. `speedup` is the float32
     model's time over this one's. `reached` is false if the target is missed, or nothing is

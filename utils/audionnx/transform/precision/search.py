@@ -35,9 +35,9 @@ class Meter:
     def __init__(
         self, original: onnx.ModelProto, trial: Trial, outputs: Collection[str] | None
     ) -> None:
-        self._noise = Noise(original)
-        self.given, self.trial = trial, self._noise.drawn_for(trial)
-        outcome = attempt(self._noise.held_in(original), self.trial)
+        self.original, self.noise = original, Noise(original)
+        self.given, self.trial = trial, self.noise.drawn_for(trial)
+        outcome = attempt(self.noise.held_in(original), self.trial)
         if outcome.failure:
             raise outcome.failure
         self.runs = outcome.runs
@@ -71,7 +71,7 @@ class Meter:
         Unless `exact`, a huge output is judged by a sample, and `model` is edited to give that.
         """
         strides = {} if exact else self._strides
-        version = self._noise.held_in(_sampled(model, strides))
+        version = self.noise.held_in(_sampled(model, strides))
         outcome = attempt(version, self.trial, runtime, _OPTIONS.get(runtime))
         self.failure = outcome.failure
         if outcome.failure:

@@ -1,5 +1,6 @@
 """A model tidied for conversion, and the walk that builds a mixed-precision version of it."""
 
+import math
 from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
@@ -57,6 +58,9 @@ class Source:
         for graph in graphs(self.model):
             graph.ClearField("value_info")
         self.nodes = {node.name: node for node in all_nodes(self.model)}
+        self.counts: set[str] = set()  # integers that were cast to float, and met no weights since
+        for node in filter(self._is_counting, self.nodes.values()):
+            self.counts.update(node.output)
 
     def element(self, name: str) -> int:
         """A tensor's element type, or 0 for a sequence and for what inference cannot tell."""
@@ -67,6 +71,14 @@ class Source:
 
     def array(self, name: str) -> np.ndarray:
         return onnx.numpy_helper.to_array(self.weights[name])
+
+    def _is_counting(self, node: onnx.NodeProto) -> bool:
+        if node.op_type == "Cast" and self.element(node.input[0]) == onnx.TensorProto.INT64:
+            return True
+        floats = [name for name in node.input if self.is_float(name)]
+        others = [name for name in floats if name not in self.counts]
+        is_scalar = [n in self.weights and math.prod(self.weights[n].dims) == 1 for n in others]
+        return len(others) < len(floats) and all(is_scalar)
 
     def rebuilt(
         self, edit: Callable[[onnx.GraphProto], None], tensors: Iterable[onnx.TensorProto]
