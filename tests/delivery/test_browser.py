@@ -130,7 +130,11 @@ def test_a_row_of_the_error_index_opens_its_section(page, lab):
 def test_netron_draws_the_graph(page, lab):
     run_notebook(page, lab, "01_load_and_inspect")
     netron = scroll_to(page, "show.netron").frame_locator("iframe")
-    expect(netron.locator(".graph-node", has_text="If").first).to_be_visible()
+    branch, consent = netron.locator(".graph-node", has_text="If"), netron.get_by_text("Accept")
+    expect(branch.or_(consent).first).to_be_visible()
+    if consent.is_visible():  # a browser may drop a frame's cookies, and then Netron asks
+        consent.click()
+    expect(branch.first).to_be_visible()
 
 
 def test_netrons_page_reaches_only_its_own_server(page):

@@ -20,7 +20,7 @@ import http.server, netron, sys
 def end_headers(self, end=http.server.BaseHTTPRequestHandler.end_headers):
     policy = "default-src 'self' data: blob:; style-src 'self' 'unsafe-inline'"
     self.send_header("Content-Security-Policy", policy)
-    self.send_header("Set-Cookie", "consent=blocked")
+    self.send_header("Set-Cookie", "consent=blocked; SameSite=None; Secure; Partitioned")
     end(self)
 
 http.server.BaseHTTPRequestHandler.end_headers = end_headers
