@@ -7,10 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import audionnx as ax
+from audionnx.graph.edit import remove_unused
 from audionnx.graph.walk import all_tensors
 from audionnx.runtimes.run import open_in_process
 from audionnx.transform.batching import streamline
-from audionnx.transform.batching.conv_to_gemm import conv_to_gemm
+from audionnx.transform.batching.fusions import convs_to_gemms
 from helpers import fetched, parse
 from recurrent_models import SHAPES, exported
 
@@ -90,7 +91,9 @@ def convolution(weights, length, bias=True, **attributes):
 
 def after_rule(model):
     edited = ir.from_proto(model)
-    return conv_to_gemm.apply_to_model(edited), ir.to_proto(edited)
+    count = convs_to_gemms(edited.graph)
+    remove_unused(edited.graph)
+    return count, ir.to_proto(edited)
 
 
 small = st.integers(1, 3)

@@ -34,16 +34,24 @@ def compact(model: onnx.ModelProto) -> onnx.ModelProto:
             if operator(node) in RESHAPES:
                 _merge(node)
             elif operator(node) in _MOVERS and _gains(node):
-                _move_before_reshape(node)
-    remove_unused(edited.graph)
+                build = NodeList()
+                if moved := _MOVERS[node.op_type](node, build):
+                    _replace(node, build, *moved)
+    return tidied(edited, common.IdentityEliminationPass())
+
+
+def tidied(model: ir.Model, last_pass: ir.passes.PassBase) -> onnx.ModelProto:
+    """A model that a builder has added to, with unique names and each constant stored once."""
+    remove_unused(model.graph)
     with quiet_libraries():
         Sequential(
-            common.IdentityEliminationPass(),
             common.NameFixPass(),
             common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+            common.DeduplicateInitializersPass(),
+            last_pass,
             common.NameFixPass(),
-        )(edited)
-        return ir.to_proto(edited)
+        )(model)
+        return ir.to_proto(model)
 
 
 def _shape(value: ir.Value) -> Shape | None:
@@ -71,12 +79,6 @@ def _gains(node: ir.Node) -> bool:
         return False
     meets_another = all(operator(user) in RESHAPES for user in node.outputs[0].consumers())
     return meets_another or len(first.uses()) == 1
-
-
-def _move_before_reshape(node: ir.Node) -> None:
-    build = NodeList()
-    if moved := _MOVERS[node.op_type](node, build):
-        _replace(node, build, *moved)
 
 
 def _replace(node: ir.Node, build: NodeList, value: ir.Value, shape: Shape) -> None:

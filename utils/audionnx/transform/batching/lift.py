@@ -27,10 +27,6 @@ DEFAULT_AXIS = {
 }
 
 
-def attributes(node: ir.Node) -> dict[str, Any]:
-    return dict(node.attributes)
-
-
 class Lifter:
     """Emits the many-chunk form of nodes whose inputs are all in `store`."""
 
@@ -60,7 +56,7 @@ class Lifter:
         body_inputs = list(inner.values())
         for node in nodes:
             arguments = [inner.get(value, value) for value in node.inputs]  # type: ignore[arg-type]
-            made = body.multi(node.op_type, arguments, attributes(node), len(node.outputs))
+            made = body.multi(node.op_type, arguments, node.attributes, len(node.outputs))
             inner.update(zip(node.outputs, made, strict=True))
         body_outputs = []
         for value in [following for _, following, _ in carried] + list(outputs):
@@ -89,7 +85,7 @@ class Lifter:
             return matrices and self._broadcast(node)
         if not only_first:
             return False
-        ids, settings = self.ids[varying[0]], attributes(node)
+        ids, settings = self.ids[varying[0]], dict[str, Any](node.attributes)
         rest: list[Any] = list(node.inputs[1:])
         if kind in ("Gemm", "MatMul"):
             return self._linear(node, ids)
@@ -130,7 +126,7 @@ class Lifter:
         for value, array in constants.items():
             spread = np.broadcast_to(array, made.shape).ravel()[order]
             inputs[value] = spread if array.size > 1 else array.reshape(())
-        result = self.build.op(node.op_type, *map(inputs.get, node.inputs), **attributes(node))
+        result = self.build.op(node.op_type, *map(inputs.get, node.inputs), **node.attributes)
         self.store.place(made.ravel()[order], Rows(result, shape))
         return True
 
@@ -140,7 +136,7 @@ class Lifter:
             self.store.take(np.array(self.ids[v], ndmin=rank)) if v in self.ids else v
             for v in node.inputs
         ]
-        self._place(node.outputs[0], self.build.op(node.op_type, *inputs, **attributes(node)))
+        self._place(node.outputs[0], self.build.op(node.op_type, *inputs, **node.attributes))
         return True
 
     def _linear(self, node: ir.Node, ids: np.ndarray) -> bool:
@@ -148,7 +144,7 @@ class Lifter:
         weights, *bias = (_array(value) for value in node.inputs[1:] if value is not None)
         if weights.ndim != 2 or any(array.ndim > 1 and len(array) > 1 for array in bias):
             return False
-        settings = attributes(node)
+        settings = dict[str, Any](node.attributes)
         if settings.pop("transA", None) and node.attributes.get_int("transA"):
             ids = ids.T
         rows = self.store.take(ids, (-1, ids.shape[-1]))
@@ -208,7 +204,7 @@ class Lifter:
             elif value is not None:
                 inputs[slot] = None  # zeros and full lengths are the defaults
         inputs = inputs[: len(node.inputs)]
-        results = self.build.multi(node.op_type, inputs, attributes(node), len(node.outputs))
+        results = self.build.multi(node.op_type, inputs, node.attributes, len(node.outputs))
         for value, result in zip(node.outputs, results, strict=True):
             if value in self.ids:
                 ids = self.ids[value]

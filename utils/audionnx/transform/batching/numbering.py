@@ -17,8 +17,7 @@ from audionnx.graph.facts import fix_inputs
 from audionnx.graph.fold import evaluated, fold
 from audionnx.graph.nodes import MOVES, RANDOM, attribute, constant, data_inputs, is_used, node_name
 from audionnx.graph.signature import input_specs
-from audionnx.transform.batching.conv_to_gemm import conv_to_gemm
-from audionnx.transform.batching.lstm_cell import fuse_lstm_cells
+from audionnx.transform.batching.fusions import convs_to_gemms, fuse_lstm_cells
 from audionnx.transform.batching.store import ZERO
 
 OPSET = 18
@@ -62,20 +61,17 @@ def prepare(model: onnx.ModelProto, *, gemm: bool, fuse_cells: bool) -> ir.Model
     if fuse_cells:
         fuse_lstm_cells(edited.graph)
     if gemm:
-        conv_to_gemm.apply_to_model(edited)
+        convs_to_gemms(edited.graph)
     remove_unused(edited.graph)
     return _with_static_shapes(edited)
 
 
 def _with_static_shapes(model: ir.Model) -> ir.Model:
-    def first_open() -> ir.Node | None:
-        used = ((n, v) for n in model.graph for v in n.outputs if is_used(v))
-        return next((n for n, v in used if v.shape is None or v.shape.is_dynamic()), None)
-
     forget_shapes(model)
     fold(model, everything=True)
-    if node := first_open():
-        raise in_the_way(node, "the size of its result is not the same for every chunk")
+    for node in model.graph:
+        if any(is_used(v) and (v.shape is None or v.shape.is_dynamic()) for v in node.outputs):
+            raise in_the_way(node, "the size of its result is not the same for every chunk")
     return model
 
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from audionnx.errors import InputError
 from audionnx.graph.builder import END
-from audionnx.transform.batching.lift import Lifter, attributes
+from audionnx.transform.batching.lift import Lifter
 from audionnx.transform.batching.numbering import Trace, in_the_way
 from audionnx.transform.batching.store import ZERO, Rows, Store
 
@@ -118,7 +118,7 @@ class OverTime(Lifter):
         inputs: list[Any] = [self.store.take(x, (-1, *x.shape[1:])), *node.inputs[1:4], None]
         inputs += [self.first.take(ids, ids.shape) for ids in starts if ids is not None]
         inputs += node.inputs[7:]
-        sequence, *last = self.build.multi(node.op_type, inputs, attributes(node), 1 + count)
+        sequence, *last = self.build.multi(node.op_type, inputs, node.attributes, 1 + count)
         assert starts[0] is not None
         steps = np.full((len(x), *starts[0].shape), ZERO)
         if made[0] is not None:

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes import Sequential, common
+from onnx_ir.passes import common
 
 from audionnx.errors import InputError
-from audionnx.graph.edit import quiet_libraries, remove_unused
 from audionnx.graph.facts import fix_inputs
 from audionnx.graph.load import ModelLike, as_model
 from audionnx.graph.marks import STATE, mark_source, mark_state, read_mark
@@ -15,7 +14,7 @@ from audionnx.graph.state import checked_state
 from audionnx.transform.batching.numbering import Trace, prepare
 from audionnx.transform.batching.recurrence import OverTime
 from audionnx.transform.batching.store import Rows
-from audionnx.transform.compact import compact
+from audionnx.transform.compact import compact, tidied
 
 MAX_SCATTERED = 2048  # each costs about 8 ns, so this many cost what the products save
 
@@ -126,13 +125,4 @@ def _transformed(
         inputs, outputs, nodes=lifter.build.nodes, opset_imports=opsets, name="batched"
     )
     model = ir.Model(graph, ir_version=max(8, trace.model.ir_version), producer_name="audionnx")
-    remove_unused(graph)
-    with quiet_libraries():
-        Sequential(
-            common.NameFixPass(),
-            common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
-            common.DeduplicateInitializersPass(),
-            common.CommonSubexpressionEliminationPass(),
-            common.NameFixPass(),
-        )(model)
-        return ir.to_proto(model), lifter.store.scattered
+    return tidied(model, common.CommonSubexpressionEliminationPass()), lifter.store.scattered
