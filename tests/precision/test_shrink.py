@@ -8,7 +8,7 @@ from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import audionnx as ax
-from audionnx.transform.precision import search
+from audionnx.transform.precision import measure
 from helpers import fetched, parse
 
 RANDOM = np.random.default_rng(0)
@@ -208,14 +208,14 @@ def test_a_running_sum_stays_in_float32_until_it_has_a_bound(total, ends):
 
 
 def test_a_node_that_the_runtime_refuses_in_float16_is_not_blamed_on_rounding(monkeypatch):
-    real = search.attempt
+    real = measure.attempt
 
     def without_a_kernel(model, *rest):
         if any(node.name == "picky" and "float16" in node.input[0] for node in model.graph.node):
             model = model_of("y = NoSuchKernel(x)")
         return real(model, *rest)
 
-    monkeypatch.setattr(search, "attempt", without_a_kernel)
+    monkeypatch.setattr(measure, "attempt", without_a_kernel)
     result = ax.shrink(model_of("a = MatMul(x, w) [picky] y = Tanh(a)", w=W), "float16", {"x": X})
     assert result.kept == ["picky"]
     assert result.reasons["picky"].startswith("runtime: onnxruntime fails")

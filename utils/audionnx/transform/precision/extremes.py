@@ -8,7 +8,7 @@ import onnx
 
 from audionnx.graph.signature import Arrays
 from audionnx.runtimes.trials import Player, Trial
-from audionnx.transform.precision.search import Meter
+from audionnx.transform.precision.measure import Meter
 
 CALLS = 3
 # In dB. A tone leaves most of a spectrum to rounding, so it is asked only to show no overflow.
@@ -21,12 +21,12 @@ class Extremes:
     Otherwise a model that is rightly almost silent would have to be exact.
     """
 
-    def __init__(self, meter: Meter, state: Collection[str], target: float) -> None:
+    def __init__(self, meter: Meter, target: float) -> None:
         self._meter = meter
         self._cases: list[tuple[Trial, list[Arrays], float]] = []
         self.worst_feeds: Arrays = {}
         with Player(meter.noise.held_in(meter.original), options={"threads": 1}) as player:
-            for trial, snr in _trials(meter.given, state, target):
+            for trial, snr in _trials(meter.given, meter.state, target):
                 if not (outcome := player.play(meter.noise.drawn_for(trial))).failure:
                     self._cases.append((trial, outcome.runs, snr))
         self._powers = {

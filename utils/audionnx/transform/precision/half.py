@@ -87,7 +87,7 @@ class Float16:
                 nodes += self._rounded(node, made)
                 continue
             if as_half:
-                node.output[:] = [name + HALF * (name in made) for name in node.output]
+                node.output[:] = [name + HALF if name in made else name for name in node.output]
                 node.ClearField("attribute")
                 node.attribute.extend(self._nodes[node.name].attribute)
             nodes.append(node)
@@ -102,7 +102,7 @@ class Float16:
             if self.source.is_float(name):
                 node.input[index] = f"{node.name}/input_{index}"
                 before.append(_cast(name + HALF, node.input[index], as_half=False))
-        node.output[:] = [name + "/exact" * (name in made) for name in node.output]
+        node.output[:] = [f"{name}/exact" if name in made else name for name in node.output]
         return [*before, node, *(_cast(f"{name}/exact", name + HALF, True) for name in made)]
 
     def _obstacle(self, node: onnx.NodeProto) -> str | None:

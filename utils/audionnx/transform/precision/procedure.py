@@ -1,31 +1,26 @@
 """Convert a model, measure it, and keep in float32 the nodes that the target needs."""
 
-import functools
-import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from audionnx.errors import InputError, logged
+from audionnx.errors import InputError
 from audionnx.graph.load import ModelLike, as_model
 from audionnx.graph.nodes import default_opset
-from audionnx.graph.signature import Arrays, check_names, output_specs
-from audionnx.graph.state import find_state
+from audionnx.graph.signature import check_names, output_specs
 from audionnx.progress import progress
 from audionnx.runtimes.process import reusing_workers
 from audionnx.runtimes.protocol import check_runtime
 from audionnx.runtimes.trials import ManyFeeds, as_trial
-from audionnx.tracing.tracer import Tracer
-from audionnx.transform.precision.extremes import Extremes
 from audionnx.transform.precision.half import Float16
 from audionnx.transform.precision.integer import Int8
-from audionnx.transform.precision.reasons import float16_reasons, int8_reasons
+from audionnx.transform.precision.measure import Meter
+from audionnx.transform.precision.reasons import reasons_for
 from audionnx.transform.precision.result import Shrunk
-from audionnx.transform.precision.search import Meter, by_harm, fewest_in_time
+from audionnx.transform.precision.search import Search
 from audionnx.transform.precision.source import Source
 from audionnx.transform.precision.unbounded import BRANCH, unbounded_nodes
 from audionnx.verify.agreement import Tolerance
 
 DEFAULT_SNR = {"float16": 45.0, "int8": 30.0}
-FEW = 3  # up to this many kept nodes keep their float32 weights too
 TRACED_CALLS = 8  # about this many are followed, to see which branches they take
 
 
@@ -78,80 +73,51 @@ def shrink(
     original = as_model(model)
     outputs = [outputs] if isinstance(outputs, str) else outputs
     check_names(outputs or (), output_specs(original))
-    trial = as_trial(original, feeds, state)
-    meter = Meter(original, trial, outputs)
-    meter.require_signal()
-    pairs = trial.state
-    with logged("No input is taken for state", InputError):
-        pairs = pairs or find_state(original)
-    converter = _converter(meter, to, pairs, unsigned is not False)
-    extremes = Extremes(meter, pairs, target) if to == "float16" else None
+    meter = Meter(original, as_trial(original, feeds, state), outputs)
+    converter = _converter(meter, to, unsigned is not False)
     source, nodes = converter.source, converter.candidates
-
-    failing: set[frozenset[str]] = set()  # kept nodes with which the model does not run
-
+    kept: list[str] = []
+    packed: list[str] = []
+    notes = []
     with progress(f"Searching for a {to} model", None, " models") as bar:
-
-        @functools.cache
-        def measured(kept: frozenset[str], packed: frozenset[str]) -> float:
-            bar.update()
-            strict = math.inf
-            if isinstance(converter, Int8):
-                version = converter.build(kept, packed)
-            elif (strict := meter.snr(converter.build(kept, strict=True))) < target:
-                return strict
-            else:
-                version = converter.build(kept)
-            found = meter.snr(version, runtime)
-            if meter.failure:
-                failing.add(kept)
-            return min(strict, found)
-
-        @functools.cache
-        def at_extremes(kept: frozenset[str]) -> float:
-            if extremes and isinstance(converter, Float16):
-                return target + extremes.margin(converter.build(kept, strict=True))
-            return math.inf
-
-        def snr(kept: Collection[str], packed: Collection[str] = ()) -> float:
-            found = measured(frozenset(kept), frozenset(packed))
-            return found if found < target else min(found, at_extremes(frozenset(kept)))
-
-        plain_snr, refusal = measured(frozenset(), frozenset()), meter.failure
+        search = Search(converter, meter, runtime, target, bar.update)
+        score = search.score([])
+        plain_snr = search.on_feeds([]) if search.extremes else score
         worst_feeds = meter.feeds_at(meter.worst_call)
-        if extremes and snr([]) < target <= plain_snr:
-            worst_feeds = extremes.worst_feeds
-        kept: list[str] = []
-        packed: list[str] = []
-        notes: list[str] = []
-        if snr([]) < target and snr(nodes) < target:
-            problem = meter.failure or f"it reaches only {snr(nodes):.1f} dB"
+        if search.extremes and score < target <= plain_snr:
+            worst_feeds = search.extremes.worst_feeds
+        if score < target and search.score(nodes) < target:
+            problem = meter.failure or f"it reaches only {search.score(nodes):.1f} dB"
             notes.append(f"No node was kept, since even with all of them in float32, {problem}")
-        elif snr([]) < target:
-            kept, packed, notes = _search(converter, snr, target)
+        elif score < target:
+            kept, packed = search.nodes_to_keep()
+            score = search.score(kept, packed)
 
-    strict_snr = None
     if isinstance(converter, Int8):
-        result = converter.build(kept, packed)
+        result, strict_snr = converter.build(kept, packed), None
     else:
-        result = converter.build(kept)
-        strict_snr = meter.snr(converter.build(kept, strict=True))
-    if refusal and kept:
+        result, strict_snr = converter.build(kept), meter.snr(converter.build(kept, strict=True))
+    if search.stopped_early:
+        notes.append(
+            "The loss is spread over many nodes, and the search stopped early. Fewer may do."
+        )
+    if kept and (refusal := search.failures.get(frozenset())):
         notes.append(f"With no node kept, {' '.join(str(refusal).split())[:300]}")
     if BRANCH in converter.unconverted.values():
         notes.append("A branch that your feeds do not take stays in float32. Feed it to shrink it.")
     is_converted = len(kept) - len(packed) < len(nodes)
     if not is_converted:
         notes.append("Every node had to be kept, so this is still a float32 model. Lower min_snr.")
-    final_snr = meter.snr(result, runtime, exact=True)
-    reasons = _reasons(source, to, kept, worst_feeds)
-    for name in (name for name in kept if frozenset(kept) - {name} in failing):
-        reasons[source.names[name]] = f"runtime: {runtime} fails on the model with this in {to}"
+    final_snr = meter.snr(result, runtime, whole=True)
+    reasons = reasons_for(source, to, kept, worst_feeds)
+    for name in kept:
+        if frozenset(kept) - {name} in search.failures:
+            reasons[source.names[name]] = f"runtime: {runtime} fails on the model with this in {to}"
     return Shrunk(
         model=result,
         to=to,
         runtime=runtime,
-        reached=is_converted and min(snr(kept, packed), final_snr) >= target,
+        reached=is_converted and min(score, final_snr) >= target,
         kept=list(reasons),
         reasons=reasons,
         packed=[source.names[name] for name in packed],
@@ -161,12 +127,12 @@ def shrink(
         plain_snr=plain_snr,
         strict_snr=strict_snr,
         sizes=(original.ByteSize(), result.ByteSize()),
-        speedup=meter.speedup(original, result, runtime),
+        speedup=meter.speedup(result, runtime),
         notes=notes,
     )
 
 
-def _converter(meter: Meter, to: str, state: Mapping[str, str], unsigned: bool) -> Float16 | Int8:
+def _converter(meter: Meter, to: str, unsigned: bool) -> Float16 | Int8:
     opset, calls = default_opset(meter.original), meter.given.calls
     if to == "int8" and opset < 11:
         raise InputError(
@@ -178,7 +144,7 @@ def _converter(meter: Meter, to: str, state: Mapping[str, str], unsigned: bool) 
     if to == "float16":
         step = max(len(calls) // TRACED_CALLS, 1) if meter.given.state else 1
         traced = [meter.feeds_at(index) for index in range(0, len(calls), step)]
-        converter = Float16(source, unbounded_nodes(source, state, traced))
+        converter = Float16(source, unbounded_nodes(source, meter.state, traced))
     else:
         converter = Int8(source, unsigned=unsigned)
     if not converter.candidates:
@@ -188,43 +154,3 @@ def _converter(meter: Meter, to: str, state: Mapping[str, str], unsigned: bool) 
             f"No node of this model {kind}, so there is nothing to convert.{''.join(reasons[:1])}"
         )
     return converter
-
-
-def _search(
-    converter: Float16 | Int8, snr: Callable[..., float], target: float
-) -> tuple[list[str], list[str], list[str]]:
-    """The nodes to keep, those of them whose weights can be int8 all the same, and notes."""
-    ranked = by_harm(converter.candidates, snr)
-    # A large model is slow to try. Counting bytes, not seconds, gives every machine one result.
-    tries = max(14, min(120, 400_000_000 // converter.source.whole.ByteSize()))
-    search = functools.partial(fewest_in_time, tries=tries)
-    whole: list[str] = []
-    if isinstance(converter, Int8) and snr(ranked[:FEW]) < target:
-        # The loss is spread out, and keeping many nodes' weights would keep most of the file.
-        def has_room(some: list[str]) -> bool:  # 1 dB is left for the integer arithmetic
-            return snr(ranked, set(ranked).difference(some)) >= target + 1
-
-        whole, _ = search(ranked, has_room)
-        rest = [name for name in ranked if name not in whole]
-        packed, finished = search(rest, lambda some: snr(whole + some, some) >= target)
-    else:
-        packed = []
-        whole, finished = search(ranked, lambda some: snr(some) >= target)
-    kept = [name for name in ranked if name in whole or name in packed]
-    unfinished = "The loss is spread over many nodes, and the search stopped early. Fewer may do."
-    return kept, packed, [] if finished else [unfinished]
-
-
-def _reasons(source: Source, to: str, kept: list[str], feeds: Arrays) -> dict[str, str]:
-    """`feeds` are those of the call that plain conversion harmed most."""
-    if not kept:
-        return {}
-    nodes = [source.nodes[name] for name in kept]
-    ends = [(*n.input, *n.output) if to == "float16" else n.input[:2] for n in nodes]
-    names = {name for some in ends for name in some if source.is_float(name)}
-    stored = {name: source.array(name) for name in names & source.weights.keys()}
-    with Tracer(source.whole) as tracer:
-        values = feeds | tracer.trace(feeds, names - stored.keys()).kept
-    seen = {name: values[name] for name in names & values.keys() - stored.keys()}
-    explain = float16_reasons if to == "float16" else int8_reasons
-    return {source.names[node.name]: next(explain(node, stored, seen)) for node in nodes}

@@ -6,13 +6,31 @@ import numpy as np
 import onnx
 
 from audionnx.graph.nodes import RECURRENT
+from audionnx.graph.signature import Arrays
+from audionnx.tracing.tracer import Tracer
+from audionnx.transform.precision.source import Source
 
 LARGEST = float(np.finfo(np.float16).max)
 SMALLEST = float(np.finfo(np.float16).smallest_normal)  # below it, digits are lost one by one
 Seen = Mapping[str, np.ndarray]
 
 
-def float16_reasons(node: onnx.NodeProto, stored: Seen, seen: Seen) -> Iterator[str]:
+def reasons_for(source: Source, to: str, kept: list[str], feeds: Arrays) -> dict[str, str]:
+    """`feeds` are those of the call that plain conversion harmed most."""
+    if not kept:
+        return {}
+    nodes = [source.nodes[name] for name in kept]
+    ends = [(*n.input, *n.output) if to == "float16" else n.input[:2] for n in nodes]
+    names = {name for some in ends for name in some if source.is_float(name)}
+    stored = {name: source.array(name) for name in names & source.weights.keys()}
+    with Tracer(source.whole) as tracer:
+        values = feeds | tracer.trace(feeds, names - stored.keys()).kept
+    seen = {name: values[name] for name in names & values.keys() - stored.keys()}
+    explain = _in_float16 if to == "float16" else _in_int8
+    return {source.names[node.name]: next(explain(node, stored, seen)) for node in nodes}
+
+
+def _in_float16(node: onnx.NodeProto, stored: Seen, seen: Seen) -> Iterator[str]:
     """What is out of float16's range here, with the gravest first."""
     roles = [(f"its constant {name!r}", stored[name]) for name in node.input if name in stored]
     constants = len(roles)
@@ -36,7 +54,7 @@ def float16_reasons(node: onnx.NodeProto, stored: Seen, seen: Seen) -> Iterator[
     yield from _rounding(node)
 
 
-def int8_reasons(node: onnx.NodeProto, stored: Seen, seen: Seen) -> Iterator[str]:
+def _in_int8(node: onnx.NodeProto, stored: Seen, seen: Seen) -> Iterator[str]:
     """What 256 even steps cannot hold here."""
     roles = [("its input", seen[name]) for name in node.input[:1] if name in seen]
     roles += [("its weight", stored[name]) for name in node.input[:2] if name in stored]
@@ -53,7 +71,7 @@ def int8_reasons(node: onnx.NodeProto, stored: Seen, seen: Seen) -> Iterator[str
 
 
 def _rounding(node: onnx.NodeProto) -> Iterator[str]:
-    carried = ", and carries it on in its state" * (node.op_type in RECURRENT)
+    carried = ", and carries it on in its state" if node.op_type in RECURRENT else ""
     yield f"rounding: no value stands out, but it adds more error than the target allows{carried}"
 
 

@@ -51,9 +51,9 @@ class Shrunk(Report):
         scale, unit = (1e3, "kB") if before >= 1e4 else (1, "bytes")
         sizes = f"{before / scale:,.0f} {unit} to {after / scale:,.0f} {unit}"
         sizes += f" ({after / before:.0%})"
-        yield Field("Size", sizes + ", which is no smaller" * (after >= 0.995 * before))
+        yield Field("Size", f"{sizes}, which is no smaller" if after >= 0.995 * before else sizes)
         if self.speedup is not None:
-            slower = ", which is slower" * (self.speedup < 0.95)
+            slower = ", which is slower" if self.speedup < 0.95 else ""
             yield Field("Speed", f"{self.speedup:.2f} times float32's on one thread here{slower}")
         if self.kept:
             rows = [

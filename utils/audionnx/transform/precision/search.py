@@ -1,170 +1,102 @@
-"""Measure versions of a model against the float32 one, and search for the nodes to keep."""
+"""Search for the fewest nodes that must stay in float32."""
 
-import logging
+import contextlib
 import math
-import statistics
 from collections.abc import Callable, Collection, Sequence
 
-import numpy as np
-import onnx
-from onnx import helper, numpy_helper
-
-from audionnx.errors import InputError, RuntimeFailure
-from audionnx.graph.builder import END
-from audionnx.graph.edit import copy_of
-from audionnx.graph.nodes import default_opset
-from audionnx.graph.signature import Arrays, output_specs
-from audionnx.runtimes.child import ChildSession
-from audionnx.runtimes.trials import Trial, attempt
-from audionnx.verify.agreement import Tolerance, difference, holds_a_number
+from audionnx.errors import RuntimeFailure
+from audionnx.transform.precision.extremes import Extremes
+from audionnx.transform.precision.half import Float16
+from audionnx.transform.precision.integer import Int8
+from audionnx.transform.precision.measure import Meter
 from audionnx.verify.bisect import fewest
-from audionnx.verify.noise import Noise
-from audionnx.verify.rounding import column
-
-logger = logging.getLogger(__name__)
 
 GROUPS = 32  # how many runs are spent on ranking the nodes
-SAMPLE, SAMPLING_ERROR = 1 << 20, 0.3  # in numbers, and in dB
-# With more threads, the order of a sum and so the search could differ from run to run.
-_OPTIONS = {"onnxruntime": {"threads": 1}}
-
-
-class Meter:
-    """The SNR of a version's worst output, with its own state carried from call to call."""
-
-    def __init__(
-        self, original: onnx.ModelProto, trial: Trial, outputs: Collection[str] | None
-    ) -> None:
-        self.original, self.noise = original, Noise(original)
-        self.given, self.trial = trial, self.noise.drawn_for(trial)
-        outcome = attempt(self.noise.held_in(original), self.trial)
-        if outcome.failure:
-            raise outcome.failure
-        self.runs = outcome.runs
-        # An error in the state counts for as much as it changes the later outputs.
-        carried = trial.state.values() if len(trial.calls) > 1 else ()
-        results = [name for name in output_specs(original) if name not in carried]
-        self.outputs = list(outputs or results or output_specs(original))
-        self.failure: RuntimeFailure | None = None
-        self.worst_call = 0
-        self._strides = {
-            name: next(n for n in (7, 13, 31, 61, 127) if value.size < n * SAMPLE or n == 127)
-            for name, value in self.runs[0].items()
-            if isinstance(value, np.ndarray) and value.dtype == np.float32
-            if value.size > 4 * SAMPLE and name not in trial.state.values()
-            if default_opset(original) >= 10
-        }
-
-    def require_signal(self) -> None:
-        values = [value for name in self.outputs for value in column(self.runs, name)]
-        if not any(holds_a_number(value) and np.any(np.asarray(value) != 0) for value in values):
-            raise InputError(
-                "On these feeds the float32 model gives only zeros or NaN, so any conversion "
-                "would seem to agree with it. Pass feeds made from real audio."
-            )
-
-    def snr(
-        self, model: onnx.ModelProto, runtime: str = "onnxruntime", *, exact: bool = False
-    ) -> float:
-        """A version that fails, or changes a shape or an integer, scores minus infinity.
-
-        Unless `exact`, a huge output is judged by a sample, and `model` is edited to give that.
-        """
-        strides = {} if exact else self._strides
-        version = self.noise.held_in(_sampled(model, strides))
-        outcome = attempt(version, self.trial, runtime, _OPTIONS.get(runtime))
-        self.failure = outcome.failure
-        if outcome.failure:
-            if outcome.failure.kind == "missing":
-                raise outcome.failure
-            return -math.inf
-        worst = math.inf
-        for name in self.outputs:
-            wanted, got = (
-                column(self.runs, name),
-                column(outcome.runs, name + "/sample" * (name in strides)),
-            )
-            if name in strides:
-                wanted = [value.ravel()[:: strides[name]] for value in wanted]
-            found = difference(wanted, got, Tolerance(min_snr=-math.inf), equal_nan=True)
-            decibels = found.snr - SAMPLING_ERROR * (name in strides) if found.agree else -math.inf
-            if decibels < worst:
-                worst = decibels
-                self.worst_call = int(found.drift.argmax()) if found.drift.size else 0
-        return worst
-
-    def feeds_at(self, index: int) -> Arrays:
-        return self.given.feeds_at(index, self.runs)
-
-    def speedup(
-        self, before: onnx.ModelProto, after: onnx.ModelProto, runtime: str
-    ) -> float | None:
-        """The two take turns, so that a busy machine slows both."""
-        options = None if runtime == "tract" else {"threads": 1}
-        feeds = self.feeds_at(len(self.runs) - 1)
-        before, after = (_sampled(copy_of(model), self._strides) for model in (before, after))
-        try:
-            with (
-                ChildSession(before, runtime, options) as old,
-                ChildSession(after, runtime, options) as new,
-            ):
-                warm_up = max(session.timed(feeds, 1)[1][0] for session in (old, new))
-                repeats = min(50, math.ceil(0.02 / warm_up))
-                ratios = [
-                    min(old.timed(feeds, repeats)[1]) / min(new.timed(feeds, repeats)[1])
-                    for _ in range(3)
-                ]
-        except RuntimeFailure as failure:  # the report says that it fails, or has no speed
-            logger.debug("The speed could not be measured: %s", failure)
-            return None
-        return statistics.median(ratios)
-
-
-def _sampled(model: onnx.ModelProto, strides: dict[str, int]) -> onnx.ModelProto:
-    """Handing over Whisper's attention maps takes longer than computing them."""
-    for end in (end for end in model.graph.output if end.name in strides):
-        name, graph = end.name, model.graph
-        numbers = {"flat": -1, "start": 0, "end": END, "axis": 0, "stride": strides[name]}
-        for key, number in numbers.items():
-            tensor = numpy_helper.from_array(np.array([number], np.int64))
-            graph.node.append(helper.make_node("Constant", [], [f"{name}/{key}"], value=tensor))
-        flat, *bounds = (f"{name}/{key}" for key in numbers)
-        graph.node.append(helper.make_node("Reshape", [name, flat], [f"{name}/row"]))
-        graph.node.append(helper.make_node("Slice", [f"{name}/row", *bounds], [f"{name}/sample"]))
-        end.CopyFrom(helper.make_tensor_value_info(f"{name}/sample", onnx.TensorProto.FLOAT, None))
-    return model
-
-
-def by_harm(nodes: Sequence[str], snr_keeping: Callable[[Collection[str]], float]) -> list[str]:
-    """The nodes that do most harm when converted alone come first. Many are tried in groups."""
-    size = math.ceil(len(nodes) / GROUPS)
-    groups = [nodes[start : start + size] for start in range(0, len(nodes), size)]
-    groups.sort(key=lambda group: snr_keeping(set(nodes).difference(group)))
-    return [name for group in groups for name in group]
+FEW = 3  # up to this many kept nodes keep their float32 weights too
 
 
 class _OutOfTries(Exception):
     pass
 
 
-def fewest_in_time(
-    nodes: Sequence[str], is_enough: Callable[[list[str]], bool], tries: int
-) -> tuple[list[str], bool]:
-    """`fewest`, and whether it finished. If not, the smallest set that was seen to be enough."""
-    answers: dict[frozenset[str], bool] = {frozenset(nodes): True}
+class Search:
+    """Builds and measures each mixture of converted and kept nodes once. `tick` counts them."""
 
-    def ask(some: list[str]) -> bool:
-        if frozenset(some) not in answers:
-            if len(answers) > tries:
-                raise _OutOfTries
-            answers[frozenset(some)] = is_enough(some)
-        return answers[frozenset(some)]
+    def __init__(
+        self,
+        converter: Float16 | Int8,
+        meter: Meter,
+        runtime: str,
+        target: float,
+        tick: Callable[[], object],
+    ) -> None:
+        self.converter, self.meter, self.runtime, self.target = converter, meter, runtime, target
+        self.extremes = Extremes(meter, target) if isinstance(converter, Float16) else None
+        self.failures: dict[frozenset[str], RuntimeFailure] = {}  # by the nodes that were kept
+        self.stopped_early = False
+        self._tick = tick
+        self._scores: dict[tuple[frozenset[str], frozenset[str]], float] = {}
 
-    try:
-        fewest(nodes, ask)
-        finished = True
-    except _OutOfTries:
-        finished = False
-    # Rounding errors can cancel, so only a set that was itself measured is trusted.
-    best = min((some for some, enough in answers.items() if enough), key=len)
-    return [name for name in nodes if name in best], finished
+    def on_feeds(self, kept: Collection[str], packed: Collection[str] = ()) -> float:
+        """The SNR in the runtime, or for float16 with every result rounded, if that is lower."""
+        strict = math.inf
+        if isinstance(self.converter, Int8):
+            version = self.converter.build(kept, packed)
+        elif (strict := self.meter.snr(self.converter.build(kept, strict=True))) < self.target:
+            return strict
+        else:
+            version = self.converter.build(kept)
+        found = self.meter.snr(version, self.runtime)
+        if self.meter.failure:
+            self.failures[frozenset(kept)] = self.meter.failure
+        return min(strict, found)
+
+    def score(self, kept: Collection[str], packed: Collection[str] = ()) -> float:
+        """The same, lowered by whatever float16 misses on silence and at full scale."""
+        if (key := (frozenset(kept), frozenset(packed))) not in self._scores:
+            self._tick()
+            snr = self.on_feeds(kept, packed)
+            if snr >= self.target and self.extremes and isinstance(self.converter, Float16):
+                margin = self.extremes.margin(self.converter.build(kept, strict=True))
+                snr = min(snr, self.target + margin)
+            self._scores[key] = snr
+        return self._scores[key]
+
+    def nodes_to_keep(self) -> tuple[list[str], list[str]]:
+        """Those nodes, and those of them whose weights can be int8 all the same."""
+        ranked, score, target = self._by_harm(), self.score, self.target
+        if isinstance(self.converter, Float16) or score(ranked[:FEW]) >= target:
+            return self._fewest(ranked, lambda some: score(some) >= target), []
+        # The loss is spread out, and keeping many nodes' weights would keep most of the file.
+        # 1 dB is left for the integer arithmetic.
+        whole = self._fewest(ranked, lambda some: score(ranked, {*ranked} - {*some}) >= target + 1)
+        rest = [name for name in ranked if name not in whole]
+        packed = self._fewest(rest, lambda some: score(whole + some, some) >= target)
+        return [name for name in ranked if name in whole or name in packed], packed
+
+    def _by_harm(self) -> list[str]:
+        """The nodes that do most harm when converted alone come first. Many are tried in groups."""
+        nodes = self.converter.candidates
+        size = math.ceil(len(nodes) / GROUPS)
+        groups = [nodes[start : start + size] for start in range(0, len(nodes), size)]
+        groups.sort(key=lambda group: self.score(set(nodes).difference(group)))
+        return [name for group in groups for name in group]
+
+    def _fewest(self, nodes: Sequence[str], is_enough: Callable[[list[str]], bool]) -> list[str]:
+        """The smallest set that was measured to be enough. Rounding errors can cancel in others."""
+        # A large model is slow to try. Counting bytes, not seconds, gives every machine one result.
+        tries = max(14, min(120, 400_000_000 // self.converter.source.whole.ByteSize()))
+        answers = {frozenset(nodes): True}
+
+        def ask(some: list[str]) -> bool:
+            if frozenset(some) not in answers:
+                if len(answers) > tries:
+                    self.stopped_early = True
+                    raise _OutOfTries
+                answers[frozenset(some)] = is_enough(some)
+            return answers[frozenset(some)]
+
+        with contextlib.suppress(_OutOfTries):
+            fewest(nodes, ask)
+        best = min((some for some, enough in answers.items() if enough), key=len)
+        return [name for name in nodes if name in best]
