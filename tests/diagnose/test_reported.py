@@ -13,6 +13,8 @@ from diagnose.checks import assert_indexed, release
 from helpers import parse
 
 CASES = Path(__file__).with_name("reported")
+# Padding or cutting the audio, or cropping a branch, cures these as well.
+CURED_TWICE = {"avgpool_ceil_lost", "cache_guessed_size", "stream_offset"}
 
 
 @pytest.mark.parametrize("case", sorted(CASES.iterdir()), ids=lambda path: path.name)
@@ -25,7 +27,8 @@ def test_the_failing_node_the_origin_and_the_cause_are_right(case):
     assert label["failing_node"] in (None, found.failing_node)
     said = f"{found.cause} {found.fix}".lower()
     assert any(word.lower() in said for word in label.get("mentions_one_of") or [""])
-    assert found.certain and found.tested
+    assert found.tested
+    assert bool(found.candidates) == (case.name in CURED_TWICE) != found.certain
     assert_indexed(found)
 
 

@@ -9,7 +9,9 @@ import pytest
 
 import audionnx as ax
 from audionnx.cli import main
-from audionnx.diagnose import Diagnosis, Hop, break_at, replay, reproducer
+from audionnx.diagnose.capture import break_at, replay
+from audionnx.diagnose.reduce import reproducer
+from audionnx.diagnose.result import Diagnosis, Hop
 from audionnx.graph.feeds import load_feeds
 from audionnx.show.trail import trail
 from audionnx.tracing.tracer import Tracer

@@ -27,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from audionnx.diagnose import diagnose, reproducer
+    from audionnx.diagnose.procedure import diagnose
+    from audionnx.diagnose.reduce import reproducer
     from audionnx.errors import InputError
     from audionnx.ports.feed_files import load_calls
     from audionnx.report import print_anywhere

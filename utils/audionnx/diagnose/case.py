@@ -1,9 +1,10 @@
 """One model with its feeds and its runtime, and the experiments that can be made on them."""
 
 import dataclasses
+import pickle
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
@@ -37,6 +38,22 @@ class Symptom:
     signature: tuple[object, ...] = ()
 
 
+@dataclass(frozen=True)
+class Change:
+    """Another model, feeds, options or runtime. `how` finishes the sentence "It runs ...".
+
+    `test` is given the case before and after, and says whether that is a cure. The default is
+    `Case.is_healthy`.
+    """
+
+    how: str
+    model: onnx.ModelProto | None = None
+    feeds: Arrays | None = None
+    options: Options | None = None
+    runtime: str | None = None
+    test: Callable[["Case", "Case"], bool] | None = None
+
+
 @dataclass
 class Case:
     """`earlier` are calls that must come first. `player` holds the model open in the runtime.
@@ -53,6 +70,7 @@ class Case:
     working_feeds: Arrays | None = None
     earlier: Sequence[Arrays] = ()
     player: Player | None = None
+    _tried: dict[object, bool] = field(default_factory=dict, init=False)
 
     def but(self, **changes: Any) -> "Case":
         if changes.keys() & {"model", "runtime", "options", "timeout"}:
@@ -66,6 +84,9 @@ class Case:
     @cached_property
     def trial(self) -> Trial:
         return Trial("these feeds", [self.feeds])
+
+    def judge(self, trial: Trial | None = None) -> Judge:
+        return Judge(self.model, trial or self.trial, equal_nan=True, timeout=self.timeout)
 
     def attempt(self, runs: int = RUNS) -> Outcome:
         """Run the model several times on the same feeds."""
@@ -92,7 +113,7 @@ class Case:
         """On the first run, and on any later one that is not the very same."""
         first, *later = self.outcome.runs
         runs = [first, *(run for run in later if not is_repeat(first, run))]
-        with Judge(self.model, self.trial, equal_nan=True, timeout=self.timeout) as judge:
+        with self.judge() as judge:
             setup = Setup(self.runtime, self.options, self.runtime)
             return [judge.assess(Outcome([run]), setup, self.model) for run in runs]
 
@@ -116,7 +137,13 @@ class Case:
 
     @property
     def message(self) -> str:
-        return self.outcome.failure.message if self.outcome.failure else ""
+        """The runtime's error, without the backtrace that Rust may add."""
+        text = self.outcome.failure.message if self.outcome.failure else ""
+        return re.split(r"(?i)\s*stack backtrace:", text)[0]
+
+    @property
+    def has_hung(self) -> bool:
+        return self.outcome.failure is not None and self.outcome.failure.kind == "timeout"
 
     @property
     def complaint(self) -> Complaint:
@@ -153,16 +180,30 @@ class Case:
         trace = self.tracer.trace(feeds)
         return trace.complete and not trace.failures
 
-    def is_healthy_with(
-        self, model: onnx.ModelProto | None = None, feeds: Arrays | None = None
-    ) -> bool:
-        """Whether a fault of the model or of its feeds is gone after this change.
+    def is_cured_by(self, change: Change) -> bool:
+        """Make a change, and run its test. No change is tried twice."""
+        parts = {name: getattr(change, name) for name in ("model", "feeds", "options", "runtime")}
+        parts = {name: part for name, part in parts.items() if part is not None}
+        key = change.test, hash(pickle.dumps(parts))
+        if key not in self._tried:
+            self._tried[key] = (change.test or Case.is_healthy)(self, self.but(**parts))
+        return self._tried[key]
+
+    def runs(self, changed: "Case") -> bool:
+        """Whether the runtime itself raises nothing after a change."""
+        return not changed.outcome.failure
+
+    def is_right(self, changed: "Case") -> bool:
+        """Whether the runtime shows no fault of its own after a change."""
+        symptom = changed.symptom(self)
+        return not symptom or (symptom.kind == "not finite" and not is_finite(self.trace.outputs))
+
+    def is_healthy(self, changed: "Case") -> bool:
+        """Whether a fault of the model or of its feeds is gone after a change.
 
         ONNX Runtime says so, since OpenVINO hides such faults and tract may have others too.
         """
-        changed = self.but(feeds=self.feeds if feeds is None else feeds, earlier=())
-        if model is not None:
-            changed = changed.but(model=model)
+        changed = changed.but(earlier=())
         if self.family != "onnxruntime" or not self.outcome.loaded:
             changed = changed.but(runtime="onnxruntime", options=CAREFUL)
         outcome = changed.attempt(1)

@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 
 from audionnx.diagnose.case import Case
-from audionnx.diagnose.lineage import Size
-from audionnx.diagnose.result import Diagnosis
+from audionnx.diagnose.hypothesis import Hypothesis
+from audionnx.diagnose.lineage import Size, clashing
 from audionnx.graph.feeds import dynamic_axes, is_state, resized
 from audionnx.graph.signature import Arrays, input_specs
 from audionnx.tracing.trace import Trace
@@ -52,10 +52,10 @@ class Lengths:
     def allows_twice(self, length: int) -> bool:
         return 2 * length <= LONGEST and self._is_good(2 * length)
 
-    def advise(self, diagnosis: Diagnosis, length: int | None) -> Diagnosis:
-        """`diagnosis`, with the length that was found added to its fix."""
+    def advise(self, found: Hypothesis, length: int | None) -> Hypothesis:
+        """`found`, with the length that was found added to its fix."""
         if length is None or self.axis is None:
-            return diagnosis
+            return found
         self.case.working_feeds = self.feeds_at(length)
         advice = (
             f"The nearest length found to work is {length} on axis {self.axis[1]} of "
@@ -63,7 +63,7 @@ class Lengths:
         )
         if any(map(is_state, input_specs(self.case.model).values())):
             advice += " But a streaming model may be right only at its authors' chunk size."
-        return diagnosis.but(fix=f"{diagnosis.fix} {advice}", nearest_length=length)
+        return found.but(fix=f"{found.fix} {advice}", nearest_length=length)
 
     def longer(self, limit: int = LONGEST) -> int | None:
         return self._first(1 << power for power in range(23) if self.length < 1 << power <= limit)
@@ -99,21 +99,15 @@ class Lengths:
         far = self.length * 2 + 1 if growing else 0
         while self.axis and growing and far < LONGEST and not has_arrived(far):
             far *= 2
-        return self._first([self._edge(self.length, far, has_arrived)]) if self.axis else None
+        return self._first([edge(self.length, far, has_arrived)]) if self.axis else None
 
     def _first(self, candidates: Iterable[int]) -> int | None:
         for length in (n for n in candidates if self.axis and 0 < n <= LONGEST):
             if self._is_good(length):
                 low, high = sorted((length, self.length))
                 failed = [n for n, works in self._works.items() if not works and low <= n <= high]
-                return self._edge(max(failed, key=self._distance), length, self._is_good)
+                return edge(max(failed, key=self._distance), length, self._is_good)
         return None
-
-    def _edge(self, no: int, yes: int, test: Callable[[int], bool]) -> int:
-        while abs(yes - no) > 1:
-            middle = (yes + no) // 2
-            no, yes = (no, middle) if test(middle) else (middle, yes)
-        return yes
 
     def _is_good(self, length: int) -> bool:
         if length not in self._works:
@@ -127,9 +121,20 @@ class Lengths:
         emptied = [v for v in trace.results.values() if 0 in v.shape]
         is_empty = len(emptied) == len(trace.results)
         self._works[length] = trace.complete and not trace.failures and not is_empty
+        self._works[length] &= not self._is_luck(trace)
         if self._test and self._works[length]:
             self._works[length] = self._test(self.feeds_at(length))
         return trace
+
+    def _is_luck(self, trace: Trace) -> bool:
+        """Sizes that still clash run all the same if one of them is 1, by broadcasting."""
+        shapes, failed = trace.shapes, self.case.failing_step
+        return any(
+            shapes.get(a.value.name, ())[a.index :][:1]
+            != shapes.get(b.value.name, ())[b.index :][:1]
+            for a, b in (clashing(failed) if failed else ())
+            if a.is_axis and b.is_axis
+        )
 
     def feeds_at(self, length: int) -> Arrays:
         assert self.axis
@@ -144,3 +149,11 @@ class Lengths:
 
     def _distance(self, length: int) -> tuple[int, int]:
         return abs(length - self.length), -length  # padding loses nothing, so it wins a tie
+
+
+def edge(no: int, yes: int, test: Callable[[int], bool]) -> int:
+    """The number nearest to `no` that passes the test, by halving."""
+    while abs(yes - no) > 1:
+        middle = (yes + no) // 2
+        no, yes = (no, middle) if test(middle) else (middle, yes)
+    return yes

@@ -1,19 +1,28 @@
-"""Follow one size back through a trace, to the input or the constant that set it.
+"""Which sizes at a node must be equal, and the input or the constant that set each of them.
 
 A size moves between two forms: the length of an axis, and a number in a small tensor. Shape
 turns the first into the second; Reshape, Expand, Range and their like turn it back.
 """
 
+import itertools
 import math
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from audionnx.errors import logged
 from audionnx.graph.nodes import attribute
 from audionnx.tracing.trace import Step, Value
 
 WINDOWED = {"AveragePool", "Conv", "ConvInteger", "LpPool", "MaxPool", "QLinearConv", "STFT"}
 _KEEP_AXES = WINDOWED | {"ConvTranspose", "DFT", "Pad", "Resize", "Slice", "Split", "Tile", "TopK"}
 _ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Mod", "Pow", "Min", "Max", "Clip", "Where"}
+BROADCASTING = re.compile(
+    r"Add|Sub|Mul|Div|Mod|Pow|M(in|ax|ean)|Sum|And|Or|Xor|Equal|(Greater|Less)(OrEqual)?|Where"
+    r"|PRelu|LayerNormalization"
+)
+Gaps = list[tuple[int, int]]  # pairs of sizes that should have been equal
 
 
 @dataclass(frozen=True)
@@ -122,3 +131,73 @@ def _earlier_number(size: Size, step: Step, data: Value) -> Size | None:
         return _number(data, index)
     options = [Size(data, position, False) for position in range(len(data.numbers))]
     return max(options, key=lambda o: (o.number == size.number, abs(o.number)), default=None)
+
+
+def clashing(step: Step) -> list[tuple[Size, Size]]:
+    """The sizes at a node that must be equal, and are not."""
+    with logged("The node breaks its own definition", ArithmeticError, LookupError, TypeError):
+        return [(a, b) for a, b, factor in pairs_at(step) if factor == 1 and a.number != b.number]
+    return []
+
+
+def mismatches(step: Step) -> Gaps:
+    """Pairs of sizes at a failing node, one of which would have to change."""
+    data, second = step.input(0), step.input(1)
+    found: Gaps = []
+    with logged("The node breaks its own definition", ArithmeticError, LookupError, TypeError):
+        found += [(a.number, b.number * factor) for a, b, factor in pairs_at(step)]
+        if data and second and step.op == "Reshape":
+            asked = [data.shape[i] if n == 0 else n for i, n in enumerate(second.numbers)]
+            if -1 not in asked:
+                found.append((math.prod(data.shape), math.prod(asked)))
+            unused = [size for size in data.shape if size > 1 and size not in asked]
+            found += itertools.product(unused, [n for n in asked if n > 1 and n not in data.shape])
+        elif data and second and step.op == "Split":
+            found.append((data.shape[attribute(step.node, "axis", 0)], sum(second.numbers)))
+        elif data and second and step.op.startswith(("Gather", "Scatter")):
+            found.append((data.shape[attribute(step.node, "axis", 0)], int(second.high) + 1))
+    return list(dict.fromkeys((int(a), int(b)) for a, b in found if a != b))
+
+
+def pairs_at(step: Step) -> Iterator[tuple[Size, Size, int]]:
+    """Pairs of sizes of which the first must equal the second times a factor."""
+    given = [value for value in step.inputs if value]
+    if len(given) < 2:
+        return
+    a, b = given[:2]
+    op, ranks = step.op, (len(a.shape), len(b.shape))
+    if op == "Concat":
+        for other in (value for value in given[1:] if len(value.shape) == ranks[0] > 0):
+            joined = attribute(step.node, "axis") % ranks[0]
+            yield from ((Size(a, i), Size(other, i), 1) for i in range(ranks[0]) if i != joined)
+    elif op == "MatMul" and min(ranks) > 0:
+        yield Size(a, ranks[0] - 1), Size(b, max(0, ranks[1] - 2)), 1
+        yield from _broadcast(a, b, skip=2)
+    elif op == "Gemm" and ranks == (2, 2):
+        turned = [attribute(step.node, name, 0) for name in ("transA", "transB")]
+        yield Size(a, 1 - turned[0]), Size(b, turned[1]), 1
+    elif op == "Conv" and ranks[0] == ranks[1]:
+        yield Size(a, 1), Size(b, 1), attribute(step.node, "group", 1)
+    elif op in ("ConvTranspose", "BatchNormalization", "InstanceNormalization") and ranks[0] > 2:
+        yield Size(a, 1), Size(b, 0), 1
+    elif op in ("GRU", "LSTM", "RNN") and ranks == (3, 3):
+        yield Size(a, 2), Size(b, 2), 1
+        for state in (value for value in step.inputs[5:7] if value and len(value.shape) == 3):
+            yield Size(a, 1), Size(state, 1), 1
+            yield Size(state, 2), Size(given[2], 2), 1
+            yield Size(state, 0), Size(b, 0), 1
+        if (lengths := step.input(4)) and lengths.numbers and lengths.high > a.shape[0]:
+            yield Size(a, 0), Size(lengths, lengths.numbers.index(lengths.high), False), 1
+    elif op == "Expand":
+        for back in range(1, min(ranks[0], len(b.numbers)) + 1):
+            if 1 not in (a.shape[-back], b.numbers[-back]):
+                yield Size(a, ranks[0] - back), Size(b, len(b.numbers) - back, False), 1
+    elif BROADCASTING.fullmatch(op):
+        for pair in itertools.combinations(given, 2):
+            yield from _broadcast(*pair)
+
+
+def _broadcast(a: Value, b: Value, skip: int = 0) -> Iterator[tuple[Size, Size, int]]:
+    for back in range(skip + 1, min(len(a.shape), len(b.shape)) + 1):
+        if 1 not in (a.shape[-back], b.shape[-back]):
+            yield Size(a, len(a.shape) - back), Size(b, len(b.shape) - back), 1

@@ -1,29 +1,22 @@
-"""`diagnose`: try the model, ask the rules that suit the way it failed, then test their answer."""
+"""`diagnose`: try the model, and list the hypotheses that suit its failure, likeliest first."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import onnx
 
 from audionnx.diagnose.case import Case, is_finite, is_repeat, is_sound
-from audionnx.diagnose.causes import (
-    feeding,
-    loading,
-    numbers,
-    precision,
-    runtime_faults,
-    shapes,
-    static_shapes,
-    types,
-)
-from audionnx.diagnose.remedies import with_remedy
-from audionnx.diagnose.result import NOTEBOOKS, Diagnosis, Hop
-from audionnx.diagnose.search import tested
+from audionnx.diagnose.causes import feeding, loading, numbers, precision, runtime_faults, shapes
+from audionnx.diagnose.causes.remedies import deciding_facts, with_remedies
+from audionnx.diagnose.causes.static_shapes import if_ranks, stale_records, stale_shapes
+from audionnx.diagnose.causes.suspects import with_rivals
+from audionnx.diagnose.causes.types import wrong_types
+from audionnx.diagnose.hypothesis import Hypothesis, best_of
+from audionnx.diagnose.result import NOTEBOOKS, Diagnosis
 from audionnx.errors import InputError, ModelFileError
 from audionnx.graph.feeds import plausible_feeds
 from audionnx.graph.load import ModelLike, as_model
 from audionnx.graph.nodes import operator
-from audionnx.graph.signature import Arrays
 from audionnx.graph.walk import all_nodes
 from audionnx.report import shape_text
 from audionnx.runtimes.child import Options
@@ -40,16 +33,6 @@ SHORT = 8  # a length that fits any table of positions
 # Other feeds might not show these faults.
 _FEED_DEPENDENT = {"bad_size", "branches", "hang", "index", "not_finite", "too_long", "too_short"}
 _FEED_DEPENDENT |= {"unknown", "wrong_feed", "wrong_length", "wrong_state", "wrong_value"}
-# The model may be sound, so rewriting it or giving it facts may help.
-_OF_THE_RUNTIME = {
-    "crash",
-    "if_ranks",
-    "invalid_graph",
-    "missing_operator",
-    "refused",
-    "unknown",
-    "wrong_result",
-}
 
 
 @reusing_workers()
@@ -101,13 +84,7 @@ def diagnose(
             hint = "PyTorch keeps an LSTM's or a GRU's length dynamic only with dynamo=False."
             found = found.but(fix=f"{found.fix} {hint}", notebook="04_export_and_stream_a_gru")
     notebook = found.notebook or NOTEBOOKS.get(found.kind)
-    is_shown = found.kind in ("ok", "bad_file") or bool(found.tested and not found.candidates)
-    return found.but(
-        runtime=runtime,
-        notebook=notebook and f"{notebook}.ipynb",
-        certain=found.certain and is_shown,
-        suspect=None,
-    )
+    return found.but(runtime=runtime, notebook=notebook and f"{notebook}.ipynb")
 
 
 def _bad_file(error: Exception) -> Diagnosis:
@@ -124,25 +101,15 @@ def _is_dynamo_recurrent(model: onnx.ModelProto) -> bool:
 def _diagnose(blank: Case, feeds: ManyFeeds | None, state: Mapping[str, str] | None) -> Diagnosis:
     if feeds is None:
         return _examine_made_up(blank.but(feeds=plausible_feeds(blank.model)))
-
-    def runs(corrected: Arrays) -> bool:
-        outcome = attempt(blank.model, Trial("corrected", [corrected]), timeout=blank.timeout)
-        return not outcome.failure
-
-    if isinstance(feeds, Mapping) and (found := feeding.wrong_feed(blank.model, feeds, runs)):
-        return found.but(stage="feed")
+    if isinstance(feeds, Mapping) and (wrong := feeding.wrong_feed(blank, feeds)):
+        return best_of(blank, [wrong]).but(stage="feed")
     try:
         trial = as_trial(blank.model, feeds, state)
     except InputError as error:
         if error.name is None or state:
             raise  # a mistake in the call, and no fault to find
-        return Diagnosis(
-            "wrong_feed",
-            error.problem,
-            error.advice or "Correct that feed.",
-            error.name,
-            stage="feed",
-        )
+        fix = error.advice or "Correct that feed."
+        return Diagnosis("wrong_feed", error.problem, fix, error.name, stage="feed", certain=False)
     case = blank.but(feeds=trial.calls[0])
     found = _examine(case) if len(trial.calls) == 1 else _examine_series(case, trial)
     return found.but(*feeding.scale_notes(case.feeds), *feeding.state_notes(case.model, trial))
@@ -162,13 +129,9 @@ def _examine_series(case: Case, trial: Trial) -> Diagnosis:
         one = one.but(earlier=earlier, player=None)
     found = _examine(one)
     if found.ok and outcome.failure:
-        cause = (
-            f"Call {index} failed once, and not when it was made again: "
-            f"{parse(outcome.failure.message).gist}"
-        )
-        return Diagnosis(
-            "unknown", cause, "Run the series again.", stage="run", message=outcome.failure.message
-        )
+        gist = parse(outcome.failure.message).gist
+        cause = f"Call {index} failed once, and not when it was made again: {gist}"
+        return Diagnosis("unknown", cause, "Run the series again.", stage="run", certain=False)
     if found.ok:
         return _examine(case, trial)
     return found.but(f"This is call {index} of {len(trial.calls)}, counting from 0.")
@@ -181,7 +144,7 @@ def _examine_made_up(case: Case) -> Diagnosis:
         floats = {name: a for name, a in case.feeds.items() if a.dtype.kind == "f"}
         positive = {name: np.array(abs(a) + 0.01, a.dtype) for name, a in floats.items()}
         others = [case.working_feeds or case.feeds | positive, plausible_feeds(case.model, SHORT)]
-        for feeds in others * (found.kind != "hang"):
+        for feeds in [] if found.kind == "hang" else others:
             other = case.but(feeds=feeds, working_feeds=None)
             if (again := _examine(other)).kind not in _FEED_DEPENDENT:
                 notes = [f"The first made-up feeds failed, and these do not. {found.cause}"]
@@ -212,108 +175,122 @@ def _examine(case: Case, series: Trial | None = None, *, vary: bool = True) -> D
         return found if found.ok else found.but(stage=found.stage or "result")
     if case.options and (bad := case.but(model=loading.NOTHING).attempt(0).failure):
         raise InputError(f"{case.runtime} does not take these options: {bad.message}")
-    if case.complaint.was_killed and not case.failing_step:
-        found = runtime_faults.killed(case)
-    else:
-        found = _run_failure(case) if case.outcome.loaded else _load_failure(case)
-    if found.kind in _OF_THE_RUNTIME and not found.tested and not case.failing_step:
-        found = with_remedy(case, found)
-    failing = found.failing_node or (case.named[-1].name if case.named else None)
-    return found.but(
-        failing_node=failing, stage=found.stage or failure.stage, message=failure.message
-    )
+    found = best_of(case, _why_it_fails(case) if case.outcome.loaded else _why_it_is_refused(case))
+    failing, stopped = found.failing_node, case.named[-1] if case.named else None
+    # tract can stop earlier, at a node that ONNX Runtime forgives.
+    stops_early = case.runtime == "tract" and stopped and stopped.op not in ("If", "Loop", "Scan")
+    if stopped and (not failing or (stops_early and case.failing_step)):
+        failing = stopped.name
+    return found.but(failing_node=failing, stage=found.stage or failure.stage, message=case.message)
 
 
-def _load_failure(case: Case) -> Diagnosis:
-    assert case.outcome.failure
-    if case.outcome.failure.kind == "timeout":
-        return runtime_faults.optimiser(case) or runtime_faults.hang(case)
-    found = (
-        loading.too_new(case)
-        or loading.missing_operators(case)
-        or loading.broken_graph(case)
-        or types.wrong_type(case)
-        or static_shapes.stale_shapes(case)
-        or static_shapes.if_ranks(case)
-    )
-    if not found and (step := case.failing_step):
+def _why_it_is_refused(case: Case) -> Iterator[Hypothesis]:
+    """The runtime would not load the model."""
+    if version := loading.too_new(case):
+        yield version
+        return
+    if case.has_hung or case.complaint.was_killed:
+        yield from _in_the_runtime(case)
+        return
+    yield from deciding_facts(case)
+    if found := loading.missing_operators(case) or loading.broken_graph(case):
+        yield from [found] if case.failing_step else with_remedies(case, found)
+        return
+    clashes = wrong_types(case)
+    yield from clashes
+    if any(not clash.is_guess for clash in clashes):
+        return
+    yield from stale_shapes(case)
+    if found := if_ranks(case):
+        yield from [found] if case.failing_step else with_remedies(case, found)
+    elif step := case.failing_step:
         # The runtime never saw the feeds, so what they break may be a second, separate fault.
-        other, named = _node_failure(case), {stopped.index for stopped in case.named}
+        other, named = shapes.explain(case, step), {stopped.index for stopped in case.named}
         upstream = {value.step.index for value in ancestry(step.inputs) if value.step}
         is_structural = other.kind in ("baked_size", "branches", "too_long", "invalid_graph")
         if not named or step.index in named or (is_structural and named & upstream):
-            return other
-        note = f"These feeds would fail too. {other.cause} {other.fix}"
-        if case.working_feeds:
-            return _examine(case.but(feeds=case.working_feeds, working_feeds=None)).but(note)
-        return runtime_faults.refusal(case).but(note)
-    return found or runtime_faults.optimiser(case) or runtime_faults.refusal(case)
+            yield from with_rivals(case, other.but(step=step))
+            return
+        note = f"These feeds would fail too: {other.cause} {other.fix}"
+        sound = case.but(feeds=case.working_feeds or case.feeds, working_feeds=None)
+        found = runtime_faults.refusal(sound).but(note)
+        yield from with_remedies(sound, found) if case.working_feeds else [found]
+    else:
+        yield from _in_the_runtime(case)
 
 
-def _run_failure(case: Case) -> Diagnosis:
-    assert case.outcome.failure
-    if case.failing_step:
-        return _node_failure(case)
-    if case.outcome.runs:
-        return runtime_faults.second_run(case)
-    if case.outcome.failure.kind == "timeout":
-        return (case.trace.complete and runtime_faults.optimiser(case)) or runtime_faults.hang(case)
-    return (
-        static_shapes.stale_shapes(case)
-        or runtime_faults.optimiser(case)
-        or runtime_faults.refusal(case)
-    )
+def _why_it_fails(case: Case) -> Iterator[Hypothesis]:
+    """The runtime loaded the model, and could not run it."""
+    if step := case.failing_step:
+        yield from with_rivals(case, shapes.explain(case, step).but(step=step))
+    elif case.outcome.runs and not case.complaint.was_killed:
+        yield from runtime_faults.second_run(case)
+    else:
+        if not (case.has_hung or case.complaint.was_killed):
+            yield from stale_shapes(case)
+        yield from _in_the_runtime(case)
 
 
-def _node_failure(case: Case) -> Diagnosis:
-    step = case.failing_step
-    assert step
-    found = shapes.explain(case, step)
-    found = tested(case, found.but(trail=[*found.trail, Hop.of(step)]), step)
-    failing = step.name
-    if case.named and case.runtime == "tract":
-        stopped = case.named[-1]  # tract can stop earlier, at a node that ONNX Runtime forgives
-        failing = failing if stopped.op in ("If", "Loop", "Scan") else stopped.name
-    return found.but(failing_node=failing)
+def _in_the_runtime(case: Case) -> Iterator[Hypothesis]:
+    """No node of the model is at fault."""
+    if case.complaint.was_killed:
+        yield runtime_faults.killed(case)
+    elif case.has_hung:
+        if not case.outcome.loaded or case.trace.complete:
+            yield from runtime_faults.optimisers(case)
+        yield runtime_faults.hang(case)
+    else:
+        yield from runtime_faults.optimisers(case)
+        yield from with_remedies(case, runtime_faults.refusal(case))
+
+
+def _why_it_is_spoiled(case: Case, found: Hypothesis) -> Iterator[Hypothesis]:
+    """An output is empty, or holds NaN or Inf."""
+    yield from precision.deeper_causes(case, found)
+    yield from with_rivals(case, found)
+
+
+def _why_it_differs(case: Case) -> Iterator[Hypothesis]:
+    """The runtime gives other results than it should."""
+    yield from stale_shapes(case)
+    yield from runtime_faults.optimisers(case)
+    yield from with_remedies(case, runtime_faults.wrong_result(case))
 
 
 def _check_result(case: Case, series: Trial | None, vary: bool) -> Diagnosis:
     """Nothing was raised. That proves little."""
     if case.failing_step and case.reference.failure and case.reference.loaded:
         said = parse(case.reference.failure.message).gist
-        return _node_failure(case).but(
-            f"Nothing was raised, but unoptimised ONNX Runtime says: {said}"
-        )
+        note = f"Nothing was raised, but unoptimised ONNX Runtime says: {said}"
+        return best_of(case, _why_it_fails(case)).but(note)
     if case.failing_step and case.failing_step.overhangs:
-        return _node_failure(case).but("Nothing was raised: ONNX Runtime lets a window overhang.")
-    if found := precision.training_mode(case):
-        return found
+        note = "Nothing was raised: ONNX Runtime lets a window overhang."
+        return best_of(case, _why_it_fails(case)).but(note)
+    if dropout := precision.training_mode(case):
+        return best_of(case, [dropout])
     # Between two float16 nodes ONNX Runtime may stay in float32, and so escape an overflow.
     escapes = is_finite(case.outcome.runs[0]) and not is_finite(case.trace.outputs)
     spoiled = numbers.spoiled_result(case) or shapes.empty_result(case)
     if spoiled and not escapes:
-        return precision.deeper_cause(case, spoiled) or tested(case, spoiled, None)
+        return best_of(case, _why_it_is_spoiled(case, spoiled))
     notes = precision.batch_statistics(case)
     if spoiled:
-        notes.append(f"This runtime gives finite results, but another may not. {spoiled.cause}")
+        notes.append(f"This runtime gives finite results, but another may not: {spoiled.cause}")
     first, *later = case.outcome.runs
     is_unsteady = not case.noise and not all(is_repeat(first, run) for run in later)
     if is_unsteady and (symptom := case.symptom(case)) and symptom.kind == "runs differ":
-        return runtime_faults.second_run(case)
-    with Judge(case.model, series or case.trial, equal_nan=True, timeout=case.timeout) as judge:
+        return best_of(case, runtime_faults.second_run(case))
+    with case.judge(series) as judge:
         verdict = judge.verdict(case.model, case.runtime, case.options, vary=vary)
         if verdict.status in ("differs", "fails"):
             return _disagreement(case, judge, verdict).but(*notes)
+    notes += verdict.notes
     if not verdict.matches:
         fix = "It ran with no error, but that alone does not show that its results are right."
-        return Diagnosis(
-            "undecided", verdict.reason, fix, evidence=[*notes, *verdict.notes], certain=False
-        )
-    return Diagnosis(
-        "ok",
-        evidence=[*notes, *verdict.notes, *static_shapes.stale_note(case)],
-        checked=str(verdict),
-    )
+        return Diagnosis("undecided", verdict.reason, fix, evidence=notes, certain=False)
+    for value, _ in stale_records(case)[:1]:
+        notes.append(f"The shape recorded for {value.name!r} is stale; tract would mind.")
+    return Diagnosis("ok", evidence=notes, checked=str(verdict))
 
 
 def _disagreement(case: Case, judge: Judge, verdict: Verdict) -> Diagnosis:
@@ -329,11 +306,7 @@ def _disagreement(case: Case, judge: Judge, verdict: Verdict) -> Diagnosis:
             if one.outcome.failure:
                 found = _examine(one, vary=False)
             elif (symptom := one.symptom(one)) and symptom.kind == "wrong result":
-                found = (
-                    static_shapes.misleading_records(one)
-                    or runtime_faults.optimiser(one)
-                    or with_remedy(one, runtime_faults.wrong_result(one))
-                )
+                found = best_of(one, _why_it_differs(one))
             else:
                 continue
             if trial is not judge.trial:

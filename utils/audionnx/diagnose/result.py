@@ -2,12 +2,13 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from audionnx.report import Block, Field, Report, Table, shape_text
 from audionnx.runtimes.messages import parse
+from audionnx.runtimes.protocol import RUNTIMES
 from audionnx.tracing.trace import Step, Value
 
 _KINDS_BY_NOTEBOOK = {
@@ -57,8 +58,8 @@ class Diagnosis(Report):
     """Why a model fails. docs/diagnose.md describes each field.
 
     An unnamed node goes by the name of its first output. `trail` runs from the origin to the
-    failure. `certain` is true only if the fix was applied, the failure went, and no other suspect
-    explains it as well.
+    failure. `certain` is true only if the fix was applied, the failure went, and no change to
+    another suspect cured it too.
     """
 
     kind: str
@@ -79,7 +80,6 @@ class Diagnosis(Report):
     candidates: list[str] = field(default_factory=list)
     checked: str | None = None
     facts: list[str] = field(default_factory=list)
-    suspect: Value | None = field(default=None, repr=False, compare=False)
 
     @property
     def ok(self) -> bool:
@@ -96,8 +96,7 @@ class Diagnosis(Report):
 
     def as_dict(self) -> dict[str, Any]:
         """What `audionnx doctor --json` prints."""
-        fields = dataclasses.asdict(self.but(suspect=None))
-        del fields["suspect"]
+        fields = dataclasses.asdict(self)
         return {"format": 1, "ok": self.ok, "undecided": self.undecided, **fields}
 
     def blocks(self) -> Iterator[Block]:
@@ -124,17 +123,6 @@ class Diagnosis(Report):
             yield Table(["trail", "operator", "gives", "values"], rows)
 
 
-def traced(kind: str, cause: str, fix: str, path: Sequence[Value], **more: Any) -> Diagnosis:
-    """A diagnosis whose origin is the end of `path`, which leads back from the failure."""
-    trail = [Hop.of(value) for value in dict.fromkeys(reversed(path))]
-    return Diagnosis(kind, cause, fix, name_of(path[-1]), trail=trail, suspect=path[-1], **more)
-
-
-def at(step: Step, kind: str, cause: str, fix: str) -> Diagnosis:
-    """A fault that starts in the very node where it shows."""
-    return Diagnosis(kind, cause, fix, step.name, step.name, [Hop(step.name, step.op)])
-
-
 def notebook_for(op: str) -> str | None:
     """The notebook on rewriting this operator, if there is one."""
     return next(
@@ -150,13 +138,13 @@ def mention(thing: Value | Step) -> str:
     """A value or a node as a sentence names it."""
     if step := thing if isinstance(thing, Step) else thing.step:
         return f"the {step.op} node {step.name!r}"
-    return (
-        f"the constant {thing.name!r}" if getattr(thing, "constant", 0) else f"input {thing.name!r}"
-    )
+    role = "the constant" if isinstance(thing, Value) and thing.constant else "input"
+    return f"{role} {thing.name!r}"
 
 
 def sentence(text: str) -> str:
-    return text[0].upper() + text[1:]
+    """`text` with a capital, unless it starts with a runtime's name."""
+    return text if text.startswith(RUNTIMES) else text[:1].upper() + text[1:]
 
 
 def contents(value: Value) -> str:

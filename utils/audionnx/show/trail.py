@@ -4,7 +4,7 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 
-from audionnx.diagnose import Diagnosis
+from audionnx.diagnose.result import Diagnosis
 from audionnx.errors import InputError
 from audionnx.report import printable
 from audionnx.show.drawing import FILLS

@@ -1,33 +1,25 @@
 """Two sizes that must be equal are not. Follow each back, and see where they part."""
 
 import itertools
-import math
-import re
-from collections.abc import Iterator
 
-from audionnx.diagnose.case import Case
+from audionnx.diagnose.case import Case, Change
+from audionnx.diagnose.hypothesis import Hypothesis
 from audionnx.diagnose.lengths import Lengths
-from audionnx.diagnose.lineage import Size, lineage, values_of
-from audionnx.diagnose.result import Diagnosis, mention, sentence, traced
-from audionnx.errors import logged
+from audionnx.diagnose.lineage import BROADCASTING, Size, lineage, pairs_at, values_of
+from audionnx.diagnose.result import mention
 from audionnx.graph.nodes import RECURRENT, attribute
 from audionnx.report import shape_text
-from audionnx.tracing.trace import Step, Value
-
-_BROADCASTING = re.compile(
-    r"Add|Sub|Mul|Div|Mod|Pow|M(in|ax|ean)|Sum|And|Or|Xor|Equal|(Greater|Less)(OrEqual)?|Where"
-    r"|PRelu|LayerNormalization"
-)
+from audionnx.tracing.trace import Step
 
 
-def clash(case: Case, step: Step) -> Diagnosis | None:
+def clash(case: Case, step: Step) -> Hypothesis | None:
     if step.op == "Split" and (data := step.input(0)):
         whole = Size(data, attribute(step.node, "axis", 0) % len(data.shape))
         if (parts := step.input(1)) and (total := sum(parts.numbers)) != whole.number:
             chain = lineage(Size(parts, parts.numbers.index(max(parts.numbers)), False))
             meets = f"{mention(step)} cuts {whole.number} into parts that add up to {total}"
             return _blame(case, step, lineage(whole), chain, total, meets)
-    for first, second, factor in _pairs(step):
+    for first, second, factor in pairs_at(step):
         if first.number != second.number * factor:
             wanted = second.number * factor
             meets = f"{mention(step)} gets sizes {first.number} and {wanted}"
@@ -35,106 +27,38 @@ def clash(case: Case, step: Step) -> Diagnosis | None:
     return None
 
 
-def mismatches(step: Step) -> list[tuple[int, int]]:
-    """Pairs of sizes at a failing node, one of which would have to change."""
-    data, second = step.input(0), step.input(1)
-    found: list[tuple[int, int]] = []
-    with logged("The node breaks its own definition", ArithmeticError, LookupError, TypeError):
-        found += [(a.number, b.number * factor) for a, b, factor in _pairs(step)]
-        if data and second and step.op == "Reshape":
-            asked = [data.shape[i] if n == 0 else n for i, n in enumerate(second.numbers)]
-            found += [(math.prod(data.shape), abs(math.prod(asked)))] * (-1 not in asked)
-            found += [
-                (a, b)
-                for a in data.shape
-                for b in asked
-                if a > 1 < b and a not in asked and b not in data.shape
-            ]
-        elif data and second and step.op == "Split":
-            found.append((data.shape[attribute(step.node, "axis", 0)], sum(second.numbers)))
-        elif data and second and step.op.startswith(("Gather", "Scatter")):
-            found.append((data.shape[attribute(step.node, "axis", 0)], int(second.high) + 1))
-    return list(dict.fromkeys((int(a), int(b)) for a, b in found if a != b))
-
-
-def baked(case: Case, chain: list[Size], goal: tuple[Size, int] | None, misfit: str) -> Diagnosis:
+def baked(case: Case, chain: list[Size], goal: tuple[Size, int] | None, misfit: str) -> Hypothesis:
     """A constant stands where a size should follow the input. `goal` is a size that would suit."""
     constant = mention(chain[-1].value)
     if goal is None:
-        cause = (
-            f"{sentence(constant)} holds a size, {chain[0].number}, that does not fit: {misfit}."
-        )
-        return traced("baked_size", cause, "Replace it with the true size.", values_of(chain))
+        cause = f"{constant} holds a size, {chain[0].number}, that does not fit: {misfit}."
+        return Hypothesis("baked_size", cause, "Replace it with the true size.", values_of(chain))
     source = lineage(goal[0])
     search = Lengths(case, source[-1])
     length = search.reaching(*goal) or search.nearby()
     if length and search.is_periodic(length):
         cause = f"The length of {mention(source[-1].value)} does not divide evenly: {misfit}."
-        found = traced("wrong_length", cause, "Pad or cut it.", values_of(source))
+        found = Hypothesis("wrong_length", cause, "Pad or cut it.", values_of(source))
         return search.advise(found, length)
     cause = (
         f"The size {chain[0].number} is baked into {constant}, as happens in tracing, although "
         f"it should follow the input: {misfit}."
     )
     fix = "Export again with a dynamic axis, so that this size is -1 or comes from Shape."
-    found = traced("baked_size", cause, fix, values_of(chain))
+    found = Hypothesis("baked_size", cause, fix, values_of(chain))
     return search.advise(found, length)
-
-
-def _pairs(step: Step) -> Iterator[tuple[Size, Size, int]]:
-    """Pairs of sizes of which the first must equal the second times a factor."""
-    given = [value for value in step.inputs if value]
-    if len(given) < 2:
-        return
-    a, b = given[:2]
-    op, ranks = step.op, (len(a.shape), len(b.shape))
-    if op == "Concat":
-        for other in (value for value in given[1:] if len(value.shape) == ranks[0] > 0):
-            joined = attribute(step.node, "axis") % ranks[0]
-            yield from ((Size(a, i), Size(other, i), 1) for i in range(ranks[0]) if i != joined)
-    elif op == "MatMul" and min(ranks) > 0:
-        yield Size(a, ranks[0] - 1), Size(b, max(0, ranks[1] - 2)), 1
-        yield from _broadcast(a, b, skip=2)
-    elif op == "Gemm" and ranks == (2, 2):
-        turned = [attribute(step.node, name, 0) for name in ("transA", "transB")]
-        yield Size(a, 1 - turned[0]), Size(b, turned[1]), 1
-    elif op == "Conv" and ranks[0] == ranks[1]:
-        yield Size(a, 1), Size(b, 1), attribute(step.node, "group", 1)
-    elif op in ("ConvTranspose", "BatchNormalization", "InstanceNormalization") and ranks[0] > 2:
-        yield Size(a, 1), Size(b, 0), 1
-    elif op in ("GRU", "LSTM", "RNN") and ranks == (3, 3):
-        yield Size(a, 2), Size(b, 2), 1
-        for state in (value for value in step.inputs[5:7] if value and len(value.shape) == 3):
-            yield Size(a, 1), Size(state, 1), 1
-            yield Size(state, 2), Size(given[2], 2), 1
-            yield Size(state, 0), Size(b, 0), 1
-        if (lengths := step.input(4)) and lengths.numbers and lengths.high > a.shape[0]:
-            yield Size(a, 0), Size(lengths, lengths.numbers.index(lengths.high), False), 1
-    elif op == "Expand":
-        for back in range(1, min(ranks[0], len(b.numbers)) + 1):
-            if 1 not in (a.shape[-back], b.numbers[-back]):
-                yield Size(a, ranks[0] - back), Size(b, len(b.numbers) - back, False), 1
-    elif _BROADCASTING.fullmatch(op):
-        for pair in itertools.combinations(given, 2):
-            yield from _broadcast(*pair)
-
-
-def _broadcast(a: Value, b: Value, skip: int = 0) -> Iterator[tuple[Size, Size, int]]:
-    for back in range(skip + 1, min(len(a.shape), len(b.shape)) + 1):
-        if 1 not in (a.shape[-back], b.shape[-back]):
-            yield Size(a, len(a.shape) - back), Size(b, len(b.shape) - back), 1
 
 
 def _blame(
     case: Case, step: Step, one: list[Size], other: list[Size], wanted: int, meets: str
-) -> Diagnosis:
+) -> Hypothesis:
     if one[-1].value.constant and not other[-1].value.constant:
         one, other, wanted = other, one, one[0].number
     ends = one[-1].value, other[-1].value
     if ends[0].constant:
-        cause = f"{sentence(mention(ends[1]))} does not fit {mention(ends[0])}: {meets}."
+        cause = f"{mention(ends[1])} does not fit {mention(ends[0])}: {meets}."
         fix = "No feed can cure this. Export the model again, or undo the last edit to it."
-        return traced("invalid_graph", cause, fix, values_of(other))
+        return Hypothesis("invalid_graph", cause, fix, values_of(other))
     if ends[1].constant:
         return _against_constant(case, step, one, other, wanted, meets)
     if fork := next((size for size in one if size in other), None):
@@ -149,14 +73,14 @@ def _blame(
     if not path[-1].is_input:
         back, certain = case.back_to_input(path[-1])
         path += back
-    cause = f"{sentence(mention(path[-1]))} does not agree with {mention(one[-1].value)}: {meets}."
+    cause = f"{mention(path[-1])} does not agree with {mention(one[-1].value)}: {meets}."
     fix = "Make the two describe the same length and the same batch."
-    return traced("wrong_length", cause, fix, path, certain=certain)
+    return Hypothesis("wrong_length", cause, fix, path, certain=certain)
 
 
 def _against_constant(
     case: Case, step: Step, free: list[Size], fixed: list[Size], wanted: int, meets: str
-) -> Diagnosis:
+) -> Hypothesis:
     end, table = free[-1], fixed[-1]
     if not table.is_axis:
         found = baked(case, fixed, (free[0], wanted), meets)
@@ -165,15 +89,12 @@ def _against_constant(
                 "Export again with the lengths as a tensor, or remove sequence_lens. "
                 "Padding would hide the error, and ignore all past that length."
             )
-            return found.but(
-                cause=f"{found.cause} It is the layer's sequence_lens.",
-                fix=fix,
-                nearest_length=None,
-            )
+            cause = f"{found.cause} It is the layer's sequence_lens."
+            return found.but(cause=cause, fix=fix, nearest_length=None)
         return found
     search = Lengths(case, end)
     is_cropped = any(v.step and v.step.op == "Slice" for v in values_of(fixed))
-    is_weight = step.op != "Concat" and not _BROADCASTING.fullmatch(step.op)
+    is_weight = step.op != "Concat" and not BROADCASTING.fullmatch(step.op)
     is_weight |= sum(size > 1 for size in table.value.shape) == 1 and not search.is_time
     is_first_state = step.op in RECURRENT and fixed[0].value in step.inputs[5:7]
     is_weight &= not is_first_state and not (step.op == "Concat" and wanted == 1)
@@ -183,46 +104,41 @@ def _against_constant(
             f"Input {end.value.name!r} has size {end.number} on axis {end.index}, but "
             f"{mention(step)} has weights for {wanted}."
         )
-        if turned := _with_axes_swapped(case, end, wanted):
-            return traced("wrong_feed", f"{cause} Its axes are swapped.", turned, values_of(free))
+        if turned := with_axes_swapped(case, end, wanted):
+            return Hypothesis(
+                "wrong_feed", f"{cause} Its axes are swapped.", turned, values_of(free)
+            )
         fix = f"Feed {wanted} features there, such as mel bins. Check the order of the axes too."
         if search.axis is None:
             fix = f"The file itself declares that size. Declare {wanted}, or export it again."
-        found = traced("wrong_feed", cause, fix, values_of(free))
+        found = Hypothesis("wrong_feed", cause, fix, values_of(free))
         return search.advise(found, search.reaching(free[0], wanted))
     held = f"{mention(table.value)}, whose shape is {shape_text(table.value.shape)}"
     if wanted == 1 and (is_first_state or end.index == 0) and not is_cropped:
         cause = f"A batch size of 1 is baked into {held}, as happens in tracing: {meets}."
         fix = "Feed one recording at a time, or export again with that tensor sized from the input."
-        return traced("baked_size", cause, fix, values_of(fixed))
+        return Hypothesis("baked_size", cause, fix, values_of(fixed))
+    kind, cause = "baked_size", f"only one length suits {held}, as happens in tracing: {meets}."
+    fix = "Export again with a dynamic length, so that its size follows the input."
     if is_cropped and free[0].number > wanted:
         kind, fix = "too_long", "Split the input into shorter pieces."
-        cause = (
-            f"The input is too long for {held}: Slice stops at its end without a word, so {meets}."
-        )
-    else:
-        kind, fix = (
-            "baked_size",
-            "Export again with a dynamic length, so that its size follows the input.",
-        )
-        cause = f"Only one length suits {held}, as happens in tracing: {meets}."
-    return search.advise(
-        traced(kind, cause, fix, values_of(fixed)), search.reaching(free[0], wanted)
-    )
+        cause = f"the input is too long for {held}: Slice stops at its end, so {meets}."
+    found = Hypothesis(kind, cause, fix, values_of(fixed))
+    return search.advise(found, search.reaching(free[0], wanted))
 
 
-def _with_axes_swapped(case: Case, size: Size, wanted: int) -> str | None:
+def with_axes_swapped(case: Case, size: Size, wanted: int) -> str | None:
     """The fix, if another axis of this input has the wanted size, and swapping the two works."""
     name, array = size.value.name, case.feeds[size.value.name]
     for axis in (axis for axis, length in enumerate(array.shape) if length == wanted > 1):
         turned = case.feeds | {name: array.swapaxes(axis, size.index).copy()}
-        if case.works(turned):
+        if case.is_cured_by(Change("", feeds=turned)):
             case.working_feeds = turned
             return f"Swap its axes {size.index} and {axis}: {shape_text(turned[name].shape)} works."
     return None
 
 
-def _branches(case: Case, one: list[Size], other: list[Size], meets: str) -> Diagnosis:
+def _branches(case: Case, one: list[Size], other: list[Size], meets: str) -> Hypothesis:
     """Both sizes come from `one[-1]`. Blame the first node after it that rounds, or trims."""
     end = lineage(one[-1])[-1]
     search = Lengths(case, end)
@@ -238,13 +154,13 @@ def _branches(case: Case, one: list[Size], other: list[Size], meets: str) -> Dia
                 changes.append((order, depth, before, after, chain))
     _, _, before, after, chain = min(changes, key=lambda change: change[:2])
     cause = (
-        f"{sentence(mention(after.value))} turns a length of {before.number} into {after.number} "
+        f"{mention(after.value)} turns a length of {before.number} into {after.number} "
         f"on one of two branches, so they disagree where they meet: {meets}."
     )
     fix = "Crop the longer branch to the shorter before they meet"
     fix += ", or pad the input." if length else ", or correct that node's padding."
     path = values_of(chain[: chain.index(after) + 1])
-    return search.advise(traced("branches", cause, fix, path), length)
+    return search.advise(Hypothesis("branches", cause, fix, path), length)
 
 
 def _stride(after: Size, before: Size) -> int:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import onnx
 
-from audionnx.diagnose.result import Diagnosis
+from audionnx.diagnose.case import Case, Change
+from audionnx.diagnose.hypothesis import Hypothesis
 from audionnx.errors import InputError, ShapeError, logged
 from audionnx.graph.feeds import is_feature_axis, is_state, plausible_feeds
 from audionnx.graph.signature import Arrays, Feeds, TensorSpec, input_specs, model_feeds
@@ -14,11 +15,9 @@ from audionnx.graph.state import find_state
 from audionnx.report import shape_text
 from audionnx.runtimes.trials import Trial
 
-Runs = Callable[[Arrays], bool]
 
-
-def wrong_feed(model: onnx.ModelProto, feeds: Feeds, runs: Runs) -> Diagnosis | None:
-    """`runs` says whether the model works on some feeds, so that each fix can be tried."""
+def wrong_feed(case: Case, feeds: Feeds) -> Hypothesis | None:
+    model = case.model
     specs, required = input_specs(model, optional=True), input_specs(model)
     errors: dict[str, InputError] = {}
     for name in (name for name in specs if name in feeds):
@@ -30,56 +29,50 @@ def wrong_feed(model: onnx.ModelProto, feeds: Feeds, runs: Runs) -> Diagnosis | 
     unknown = [name for name in feeds if name not in specs]
     if not (missing or unknown or errors):
         return None
-    corrected = {name: value for name, value in feeds.items() if name in specs}
+    corrected: Arrays = {name: value for name, value in feeds.items() if name in specs}
     findings = []
     for name in errors:
         found, corrected[name] = _misfit(model, specs[name], feeds[name], errors[name])
         findings.append(found)
 
-    def works(extra: Arrays) -> bool:
-        with logged("The corrected feeds do not fit either", ValueError):
-            return runs(model_feeds(model, corrected | extra))
-        return False
-
     if missing or unknown:
-        return _wrong_names(model, missing, unknown, corrected, works).but(
-            *map(str, errors.values())
-        )
-    seen = "It runs with feeds of that shape and type." if works({}) else None
-    return findings[0].but(*map(str, list(errors.values())[1:]), tested=seen)
+        return _wrong_names(case, missing, unknown, corrected).but(*map(str, errors.values()))
+    change = Change("with feeds of that shape and type", feeds=corrected, test=_is_taken)
+    return findings[0].but(*map(str, list(errors.values())[1:]), changes=[change])
 
 
-def _wrong_names(
-    model: onnx.ModelProto, missing: list[str], unknown: list[str], given: Feeds, works: Runs
-) -> Diagnosis:
-    specs = input_specs(model)
+def _is_taken(_: Case, changed: Case) -> bool:
+    """Whether ONNX Runtime runs the corrected feeds. The user's runtime may have other faults."""
+    with logged("The corrected feeds do not fit either", ValueError):
+        feeds = model_feeds(changed.model, changed.feeds)
+        return not changed.but(feeds=feeds, runtime="onnxruntime", options={}).attempt(1).failure
+    return False
+
+
+def _wrong_names(case: Case, missing: list[str], unknown: list[str], given: Arrays) -> Hypothesis:
+    specs = input_specs(case.model)
     faults = [f"lack {_listed(missing)}"] if missing else []
     faults += [f"have {_listed(unknown)}, which the model does not take"] if unknown else []
     cause, origin = f"The feeds {' and '.join(faults)}.", str((missing + unknown)[0])
-    start = next(filter(works, _first_values(model, missing, given)), None)
-    seen = "It runs with those feeds." if start is not None else None
     states = [name for name in missing if is_state(specs[name])]
     flags = [name for name in missing if specs[name].dtype == np.bool_ and states]
-    if not states or start is None:
-        listed = _listed([f"{spec.name!r} ({spec})" for spec in specs.values()], str)
-        carry = " State starts as zeros; then carry it between calls." * bool(states)
-        kind = "wrong_state" if states else "wrong_feed"
-        return Diagnosis(
-            kind, cause, f"Feed exactly these: {listed or 'nothing'}.{carry}", origin, tested=seen
-        )
-    shapes = _listed([f"{name!r} of shape {shape_text(start[name].shape)}" for name in states], str)
-    is_empty = not any(start[name].size for name in states)
-    fix = f"On the first call feed {'empty arrays' if is_empty else 'zeros'} for {shapes}"
-    fix += "".join(f", and {name!r} = {start[name].tolist()}" for name in flags)
-    fix += ". After that, feed back the outputs that hold the new state"
-    fix += "".join(f", with {name!r} = {(~start[name]).tolist()}" for name in flags) + "."
-    if others := [name for name in missing if name not in states + flags]:
-        fix += f" It also needs {_listed([f'{name!r} ({specs[name]})' for name in others], str)}."
+    changes = [
+        Change("with those feeds", feeds=given | start, test=_is_taken)
+        for start in _first_values(case.model, missing, given)
+    ]
+    start = next((change.feeds for change in changes if case.is_cured_by(change)), None)
+    listed = _listed([f"{spec.name!r} ({spec})" for spec in specs.values()], str)
+    fix = f"Feed exactly these: {listed or 'nothing'}."
+    if states and start:
+        shapes = _listed([f"{n!r} of shape {shape_text(start[n].shape)}" for n in states], str)
+        fix += f" On the first call feed zeros for {shapes}"
+        fix += "".join(f", and {name!r} = {start[name].tolist()}" for name in flags)
+        fix += ". After that, feed back the outputs that hold the new state"
+        fix += "".join(f", with {name!r} = {(~start[name]).tolist()}" for name in flags) + "."
     if flags:
-        cause += (
-            " A merged decoder takes its flag and its caches on every step, the first included."
-        )
-    return Diagnosis("wrong_state", cause, fix, origin, tested=seen)
+        cause += " A merged decoder takes its flag and its caches on every step, the first too."
+    kind = "wrong_state" if states else "wrong_feed"
+    return Hypothesis(kind, cause, fix, changes=changes, origin=origin)
 
 
 def _first_values(model: onnx.ModelProto, missing: list[str], given: Feeds) -> Iterator[Arrays]:
@@ -104,9 +97,11 @@ def _first_values(model: onnx.ModelProto, missing: list[str], given: Feeds) -> I
 
 def _misfit(
     model: onnx.ModelProto, spec: TensorSpec, value: object, error: InputError
-) -> tuple[Diagnosis, object]:
+) -> tuple[Hypothesis, object]:
     """What is wrong with one feed, and that feed as the fix would leave it."""
-    found = Diagnosis("wrong_feed", error.problem, error.advice or f"Feed {spec}.", spec.name)
+    found = Hypothesis(
+        "wrong_feed", error.problem, error.advice or f"Feed {spec}.", origin=spec.name
+    )
     array = np.zeros(0)
     with logged("The feed cannot be converted", ValueError, TypeError):
         array = np.asarray(value).astype(spec.dtype)
@@ -115,29 +110,20 @@ def _misfit(
     wanted = spec.shape or ()
     if array.ndim != len(wanted):
         fix = f"Feed {shape_text(wanted)}: add or drop the batch axis, and mix stereo down to mono."
-        longest = max(array.shape, default=1)
-        last = max(
-            (axis for axis, size in enumerate(wanted) if not isinstance(size, int)), default=0
-        )
-        shape = [
-            n if isinstance(n, int) else longest if axis == last else 1
-            for axis, n in enumerate(wanted)
-        ]
-        return found.but(
-            fix=fix if wanted else "Feed a scalar with no axes: numpy.array(value)."
-        ), np.resize(array, shape)
+        free = [axis for axis, size in enumerate(wanted) if not isinstance(size, int)]
+        shape = [size if isinstance(size, int) else 1 for size in wanted]
+        if free:
+            shape[free[-1]] = max(array.shape, default=1)
+        fix = fix if wanted else "Feed a scalar with no axes: numpy.array(value)."
+        return found.but(fix=fix), np.resize(array, shape)
     for a, b in itertools.combinations(range(array.ndim), 2):
         turned = np.swapaxes(array, a, b)
         if not _wrong_axes(spec, turned):
-            return found.but(
-                fix=f"Swap its axes {a} and {b}, which gives {shape_text(turned.shape)}."
-            ), turned
+            fix = f"Swap its axes {a} and {b}, which gives {shape_text(turned.shape)}."
+            return found.but(fix=fix), turned
     axes = _wrong_axes(spec, array)
-    fitted = np.resize(
-        array,
-        [n if isinstance(n, int) else size for n, size in zip(wanted, array.shape, strict=True)],
-    )
-    size, given = wanted[axes[0]], array.shape[axes[0]]
+    fitted = np.resize(array, [wanted[i] if i in axes else n for i, n in enumerate(array.shape)])
+    size = wanted[axes[0]]
     if len(axes) > 1 or is_state(spec):
         return found.but(fix=f"Feed {shape_text(wanted)}. Check the order of the axes too."), fitted
     if axes[0] == 0 and size == 1:
@@ -151,15 +137,11 @@ def _misfit(
         case True if size == 1:
             return found.but(fix="Mix the channels down to one."), fitted
         case True:
-            cause = (
-                f"{found.cause} That axis holds features, not time: "
-                f"the model takes {size} a frame, and these have {given}."
-            )
+            cause = f"{found.cause} That axis holds {size} features a frame, and is not time."
             return found.but(cause=cause, fix=features), fitted
         case None:
-            return found.but(
-                fix=f"If that axis is time: {length} If it is not: {features}", certain=False
-            ), fitted
+            fix = f"If that axis is time: {length} If it is not: {features}"
+            return found.but(fix=fix, certain=False), fitted
     return found.but(fix=length, nearest_length=size), fitted
 
 

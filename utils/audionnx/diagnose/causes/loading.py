@@ -1,102 +1,57 @@
 """Why a runtime refuses a model before it has seen any feed. See notebook 06."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 import onnx
 from onnx import helper
 
-from audionnx.diagnose.case import Case
-from audionnx.diagnose.result import (
-    Diagnosis,
-    at,
-    mention,
-    notebook_for,
-    sentence,
-)
+from audionnx.diagnose import cures
+from audionnx.diagnose.case import Case, Change
+from audionnx.diagnose.hypothesis import Hypothesis, at
+from audionnx.diagnose.result import mention, notebook_for
 from audionnx.errors import RuntimeFailure
-from audionnx.graph.edit import copy_of, known_types
+from audionnx.graph.edit import known_types
 from audionnx.graph.nodes import operator, reads
 from audionnx.graph.walk import all_nodes, graphs
 from audionnx.runtimes.child import ChildSession
 from audionnx.runtimes.messages import Complaint, parse
 
-_QUANTIZED_FROM = {
-    "ConvInteger": "Conv",
-    "QLinearConv": "Conv",
-    "MatMulInteger": "MatMul",
-    "QLinearMatMul": "MatMul",
-    "com.microsoft::DynamicQuantizeLSTM": "LSTM",
-    "com.microsoft::DynamicQuantizeMatMul": "MatMul",
-    "com.microsoft::MatMulNBits": "MatMul",
-    "com.microsoft::QGemm": "Gemm",
-    **{
-        f"com.microsoft::QLinear{op}": op
-        for op in (
-            "Add AveragePool Concat GlobalAveragePool LeakyRelu Mul Sigmoid Softmax Where"
-        ).split()
-    },
-}
+_QUANTIZED = re.compile(r"QLinear|DynamicQuantize(?!Linear)|Integer$|NBits$|^Q(?=Gemm)")
 
 
-def too_new(case: Case) -> Diagnosis | None:
-    upgrade, changed = f"Upgrade {case.family}, or ", copy_of(case.model)
+def too_new(case: Case) -> Hypothesis | None:
     if newest := case.complaint.newest_ir_version:
         cause = (
-            f"The file format is too new: the file has IR version {changed.ir_version}, "
+            f"The file format is too new: the file has IR version {case.model.ir_version}, "
             f"and the limit is {newest}."
         )
-        fix = (
-            f"{upgrade}set model.ir_version = {newest}, "
-            "which is safe unless it uses newer data types."
-        )
-        changed.ir_version, change = newest, f"ir_version = {newest}"
+        edit = f"set model.ir_version = {newest}, which is safe unless it uses newer data types"
+        changed = cures.with_ir_version(case.model, newest)
     elif limit := case.complaint.opset_limit:
         cause = (
             f"The file imports opset {limit.imported} of {limit.domain}, which is too new: "
             f"{case.runtime} stops at opset {limit.newest}."
         )
-        spellings = ("", "ai.onnx") if limit.domain == "ai.onnx" else (limit.domain,)
-        imports = [opset for opset in changed.opset_import if opset.domain in spellings]
-        if "" in spellings or any(node.domain in spellings for node in all_nodes(changed)):
-            fix, change = (
-                f"{upgrade}export at opset {limit.newest} or lower.",
-                f"opset {limit.newest}",
-            )
-            for opset in imports:
-                opset.version = limit.newest
-        else:
-            cause += " No node uses that domain."
-            fix, change = (
-                f"Remove the unused {limit.domain} entry from model.opset_import.",
-                "that entry removed",
-            )
-            for opset in imports:
-                changed.opset_import.remove(opset)
+        edit = f"export at opset {limit.newest} or lower"
+        if limit.domain not in {node.domain or "ai.onnx" for node in all_nodes(case.model)}:
+            edit = f"remove the unused {limit.domain} entry from model.opset_import"
+        changed = cures.with_opset(case.model, limit.domain, limit.newest)
     else:
         return None
+    changes = [
+        Change("with the older number in the file", changed, test=Case.runs),
+        Change("in the installed release", runtime=case.family, test=Case.runs),
+    ]
+    found = Hypothesis("version", cause, f"Upgrade {case.family}, or {edit}.", changes=changes)
     after = case.but(model=changed)
-    if not after.outcome.failure:
-        return Diagnosis("version", cause, fix, tested=f"It runs with {change}.")
     if after.message != case.message and (also := too_new(after)):
-        return Diagnosis(
-            "version", f"{cause} {also.cause}", f"{fix} Also: {also.fix}", tested=also.tested
-        )
-    seen = (
-        "The installed release runs it."
-        if not case.but(runtime=case.family).outcome.failure
-        else None
-    )
-    return Diagnosis(
-        "version",
-        cause,
-        fix,
-        tested=seen,
-        evidence=[f"With {change} alone: {after.complaint.gist}"],
-    )
+        return also.but(cause=f"{cause} {also.cause}", fix=f"{found.fix} Also: {also.fix}")
+    return found
 
 
-def missing_operators(case: Case) -> Diagnosis | None:
+def missing_operators(case: Case) -> Hypothesis | None:
     """A runtime stops at the first operator that it lacks, so ask about each one alone."""
     missing = dict(_refused_alone(case))
     if not missing:
@@ -104,12 +59,9 @@ def missing_operators(case: Case) -> Diagnosis | None:
     named = [step.index for step in case.named if step.index in missing]
     step = case.step_at(next(iter(named or missing)))
     listed = ", ".join(dict.fromkeys(missing.values()))
-    cause, fix = (
-        f"{case.runtime} has no implementation of {listed}.",
-        "Export the model without it.",
-    )
-    if step.op in _QUANTIZED_FROM:
-        original = _QUANTIZED_FROM[step.op]
+    cause = f"{case.runtime} has no implementation of {listed}."
+    fix = "Export the model without it."
+    if (original := _QUANTIZED.sub("", step.node.op_type)) != step.node.op_type:
         cause += f" The quantizer put it in place of the {original}."
         fix = f"Quantize again with {original} left out of op_types_to_quantize"
         fix += (
@@ -118,7 +70,7 @@ def missing_operators(case: Case) -> Diagnosis | None:
     elif missing[step.index] != step.op:
         fix = "Put a Cast to a supported type before it, and another after it."
     notebook = next(filter(None, map(notebook_for, missing.values())), None)
-    return at(step, "missing_operator", cause, fix).but(notebook=notebook)
+    return at(step, "missing_operator", cause, fix, notebook=notebook)
 
 
 def _refused_alone(case: Case) -> Iterator[tuple[int, str]]:
@@ -171,7 +123,7 @@ NOTHING = onnx.parser.parse_model(
 )
 
 
-def broken_graph(case: Case) -> Diagnosis | None:
+def broken_graph(case: Case) -> Hypothesis | None:
     """A node reads a value that nothing makes."""
     inner = graphs(case.tracer.model)
     known = {"", *(name for node in case.tracer.nodes for name in node.output)}
@@ -181,6 +133,6 @@ def broken_graph(case: Case) -> Diagnosis | None:
     for index, node in enumerate(case.tracer.nodes):
         for name in (name for name in node.input if name not in known):
             step = case.step_at(index)
-            cause = f"{sentence(mention(step))} reads {name!r}, which nothing in the graph makes."
+            cause = f"{mention(step)} reads {name!r}, which nothing in the graph makes."
             return at(step, "invalid_graph", cause, "Undo the edit that removed or renamed it.")
     return None

@@ -5,9 +5,10 @@ import math
 import numpy as np
 
 from audionnx.diagnose.case import Case
+from audionnx.diagnose.hypothesis import Hypothesis
 from audionnx.diagnose.lengths import Lengths
 from audionnx.diagnose.lineage import Size, lineage, values_of
-from audionnx.diagnose.result import Diagnosis, contents, mention, sentence, traced
+from audionnx.diagnose.result import contents, mention
 from audionnx.graph.nodes import attribute
 from audionnx.tracing.trace import Step, Value
 from audionnx.tracing.tracer import ancestry, path_to
@@ -40,7 +41,7 @@ def _hides_a_number(value: Value) -> bool:
     return is_bad_cast(value) or (decides and any(parent.nans for parent in value.parents))
 
 
-def spoiled_size(case: Case, step: Step, suspect: Size | None) -> Diagnosis | None:
+def spoiled_size(case: Case, step: Step, suspect: Size | None) -> Hypothesis | None:
     """A node fails because NaN, Inf or an enormous number became a size or an index."""
     found = ancestry(step.inputs)
     direct = [v for v in step.inputs if v and not v.finite and step.op in ("Range", "Resize")]
@@ -54,7 +55,7 @@ def spoiled_size(case: Case, step: Step, suspect: Size | None) -> Diagnosis | No
     return _first_bad_number(case, path, f"{effect}, which breaks {mention(step)}")
 
 
-def spoiled_result(case: Case) -> Diagnosis | None:
+def spoiled_result(case: Case) -> Hypothesis | None:
     """Nothing raises, but NaN or Inf is in the outputs, or has decided them."""
     results = list(case.trace.results.values())
     for name, value in sorted(case.trace.results.items(), key=lambda item: not item[1].nans):
@@ -85,15 +86,15 @@ def _not_finite_path(value: Value) -> list[Value]:
         path.append(bad[0])
 
 
-def _first_bad_number(case: Case, path: list[Value], effect: str) -> Diagnosis:
+def _first_bad_number(case: Case, path: list[Value], effect: str) -> Hypothesis:
     carrier = next((v for v in (path[-1], *path[-1].parents) if not v.finite), None)
     if carrier is None:
         back, certain = case.back_to_input(path[-1].parents[0])
         if clamped := [value for value in back if not value.finite]:
             return _first_bad_number(case, path + back[: back.index(clamped[0]) + 1], effect)
-        cause = f"{sentence(mention(back[-1]))} leads to a number too large for an integer"
+        cause = f"{mention(back[-1])} leads to a number too large for an integer"
         fix = f"Keep {back[-1].name!r} within the range that the model was made for."
-        return traced("bad_size", f"{cause}, and {effect}.", fix, path + back, certain=certain)
+        return Hypothesis("bad_size", f"{cause}, and {effect}.", fix, path + back, certain=certain)
     path = path + _not_finite_path(carrier)
     first = path[-1]
     word = "NaN" if first.nans else "Inf"
@@ -101,30 +102,26 @@ def _first_bad_number(case: Case, path: list[Value], effect: str) -> Diagnosis:
         fix = "Check the feeds with numpy.isfinite before the call."
         if first.constant:
             fix = "The file's own numbers are bad. Check the checkpoint, and export it again."
-        cause = f"{sentence(mention(first))} holds {word}, and {effect}."
-        return traced("not_finite", cause, fix, path)
+        cause = f"{mention(first)} holds {word}, and {effect}."
+        return Hypothesis("not_finite", cause, fix, path)
     act, fix = _GUARDS.get(first.step.op, ("leaves the range of its type", "Clamp its input."))
     cause = f"{mention(first)} {act}, which makes the first {word}, and {effect}."
     operand = first.parents[-1 if first.step.op == "Div" else 0]
     moved = values_of(lineage(Size(operand, 0, False))) if len(operand.numbers) == 1 else []
     # A few numbers are a setting, such as a speed. A signal may hold anything.
-    if (
-        moved
-        and moved[-1].is_input
-        and len(moved[-1].numbers) <= 4
-        and operand.numbers[0] in moved[-1].numbers
-    ):
-        cause = f"{sentence(mention(moved[-1]))} is {contents(moved[-1])}, so {cause}"
-        return traced("not_finite", cause, f"Check {moved[-1].name!r} first.", path + moved)
+    setting = moved[-1].numbers if moved and moved[-1].is_input else []
+    if 0 < len(setting) <= 4 and operand.numbers[0] in setting:
+        cause = f"{mention(moved[-1])} is {contents(moved[-1])}, so {cause}"
+        return Hypothesis("not_finite", cause, f"Check {moved[-1].name!r} first.", path + moved)
     ranges = [
         f"{v.name!r} ({f'{v.low:.3g} to {v.high:.3g}' if v.finite else contents(v)})"
         for v in first.parents
     ]
     seen = [f"Its inputs were {' and '.join(ranges)}."]
-    return traced("not_finite", sentence(cause), fix, path, evidence=seen)
+    return Hypothesis("not_finite", cause, fix, path, evidence=seen)
 
 
-def bad_index(case: Case, step: Step) -> Diagnosis | None:
+def bad_index(case: Case, step: Step) -> Hypothesis | None:
     data, indices = step.input(0), step.input(1)
     if not step.op.startswith(("Gather", "Scatter")) or not data or not indices or not data.shape:
         return None
@@ -151,24 +148,19 @@ def bad_index(case: Case, step: Step) -> Diagnosis | None:
         search = Lengths(case, lineage(rows)[-1])
         length = search.reaching(rows, worst + 1 if worst > 0 else -worst)
         if worst > 3:
-            path = (
-                values_of(lineage(Size(indices, indices.numbers.index(worst), False)))
-                if indices.numbers
-                else path
-            )
-            cause = (
-                f"{sentence(mention(path[-1]))} fixes an index that suited another length: {asks}."
-            )
+            if indices.numbers:
+                path = values_of(lineage(Size(indices, indices.numbers.index(worst), False)))
+            cause = f"{mention(path[-1])} fixes an index that suited another length: {asks}."
             fix = "Count the index from the end, or work it out from Shape."
-            return search.advise(traced("baked_size", cause, fix, path), length)
-        cause = f"{sentence(mention(table[-1]))} is too short: {asks}."
-        return search.advise(traced("too_short", cause, "Pad it.", table), length)
+            return search.advise(Hypothesis("baked_size", cause, fix, path), length)
+        cause = f"{mention(table[-1])} is too short: {asks}."
+        return search.advise(Hypothesis("too_short", cause, "Pad it.", table), length)
     if not indices.constant and not any(value.is_input for value in by_value):
         if not table[-1].constant:
             return None
         search = Lengths(case)
         cause = f"The input is too long for {mention(table[-1])}: {asks}."
-        found = traced("too_long", cause, "Split the input into shorter pieces.", table)
+        found = Hypothesis("too_long", cause, "Split the input into shorter pieces.", table)
         return search.advise(found, search.shorter())
     first, certain = path[-1], True
     shifted = first.step and first.step.op in ("Add", "Sub", "Mul") and "int" in first.dtype
@@ -177,8 +169,8 @@ def bad_index(case: Case, step: Step) -> Diagnosis | None:
     elif not first.is_input and not (shifted and any(v.constant for v in first.parents)):
         back, certain = case.back_to_input(first)
         path += back
-    cause = f"{sentence(mention(path[-1]))} gives an index that is out of range: {asks}."
+    cause = f"{mention(path[-1])} gives an index that is out of range: {asks}."
     fix = f"Keep these indices between 0 and {rows.number - 1}."
     if path[-1].is_input and "int" in path[-1].dtype:
         fix += " If they are ids, use the vocabulary that belongs to this model."
-    return traced("index", cause, fix, path, certain=certain)
+    return Hypothesis("index", cause, fix, path, certain=certain)

@@ -1,17 +1,19 @@
 """The model is sound and the runtime is not: crashes, hangs, optimisers and second runs."""
 
 import time
+from collections.abc import Iterator
 
 import numpy as np
 
-from audionnx.diagnose import changes
-from audionnx.diagnose.case import Case, Symptom, is_finite
+from audionnx.diagnose import cures
+from audionnx.diagnose.case import Case, Change, Symptom
 from audionnx.diagnose.causes.loading import NOTHING
+from audionnx.diagnose.hypothesis import Hypothesis, at
 from audionnx.diagnose.lineage import Size, lineage, values_of
 from audionnx.diagnose.reduce import as_case, cutter_for, locate
-from audionnx.diagnose.result import Diagnosis, Hop, at, mention, notebook_for, sentence, traced
+from audionnx.diagnose.result import mention, notebook_for, sentence
 from audionnx.graph.edit import in_order
-from audionnx.graph.nodes import attribute, operator
+from audionnx.graph.nodes import operator
 from audionnx.graph.walk import subgraphs
 from audionnx.report import shape_text
 from audionnx.rewrite.hazards import hazards_in
@@ -23,6 +25,7 @@ from audionnx.verify.bisect import fewest
 from audionnx.verify.reference import UNOPTIMISED
 
 _MEMORY = {"enable_mem_pattern": False, "enable_mem_reuse": False}
+_LAST_RESORTS = {"enable_cpu_mem_arena": False, **UNOPTIMISED}
 # ONNX Runtime logs the names of its optimisers, but not of the rules inside the rule-based one.
 _RULES = (
     "CastChainElimination CastElimination ClipQuantRewrite ConvAddFusion ConvBNFusion "
@@ -34,90 +37,63 @@ _RULES = (
 _REPORT = "Send the runtime's authors the files that audionnx.reproducer writes."
 
 
-def _is_cured(case: Case, **options: object) -> bool:
-    trial = case.but(options={**case.options, **options})
-    if case.outcome.failure:
-        return not trial.attempt(4 if case.noise else 3).failure
-    symptom = trial.symptom(case)
-    return symptom is None or (symptom.kind == "not finite" and not is_finite(case.trace.outputs))
+def _setting(case: Case, **options: object) -> Change:
+    return Change(
+        "rightly with that setting", options={**case.options, **options}, test=Case.is_right
+    )
 
 
-def optimiser(case: Case) -> Diagnosis | None:
+def optimisers(case: Case) -> Iterator[Hypothesis]:
     """ONNX Runtime is right with its optimisers off. Halve the list of them to find which."""
     start = time.monotonic()
-    if case.family != "onnxruntime" or not _is_cured(case, **UNOPTIMISED):
-        return None
-    failure, brisk = case.outcome.failure, case
+    if case.family != "onnxruntime" or not case.is_cured_by(_setting(case, **UNOPTIMISED)):
+        return
+    failure = case.outcome.failure
+    acts = {"crash": "crashes on", "timeout": "hangs on", "error": "breaks"}
+    act = acts[failure.kind] if failure else "changes the result of"
     if failure and failure.kind == "timeout":  # each try that hangs costs the whole timeout
-        brisk = case.but(timeout=min(case.timeout, 5 + 10 * (time.monotonic() - start)))
-        brisk.outcome = case.outcome
+        case.timeout, step = min(case.timeout, 5 + 10 * (time.monotonic() - start)), None
+    else:
+        step = case.named[-1] if case.named else locate(case)
     with ChildSession(NOTHING, case.runtime, {"log_severity_level": 1}) as child:
         logged = logged_optimisers(child.printed())
     suspects = list(dict.fromkeys([*_RULES.split(), *(n for n in logged if "RuleBased" not in n)]))
 
     def is_enough(names: list[str]) -> bool:
-        return bool(names) and _is_cured(brisk, disabled_optimizers=names)
+        return bool(names) and case.is_cured_by(_setting(case, disabled_optimizers=names))
 
-    if (
-        is_enough(suspects)
-        and len(guilty := fewest(suspects, is_enough)) <= 3
-        and is_enough(guilty)
-    ):
-        culprit = f"optimiser {' and '.join(guilty)}"
+    def blaming(culprit: str, fix: str, change: Change) -> Hypothesis:
+        cause = f"The {culprit} of {case.runtime} {act} this model, which is sound without it."
+        found = Hypothesis("optimiser", cause, f"{fix} {_REPORT}", (), [change], step)
+        return found.but(is_guess=True, stage=None if case.outcome.loaded else "optimise")
+
+    if is_enough(suspects) and len(guilty := fewest(suspects, is_enough)) <= 3:
         fix = f"Pass disabled_optimizers={guilty} to InferenceSession."
-    else:
-        levels = ("ORT_ENABLE_EXTENDED", "ORT_ENABLE_BASIC")
-        safe = (level for level in levels if _is_cured(brisk, graph_optimization_level=level))
-        culprit = "graph optimisation"
-        fix = f"Set graph_optimization_level to {next(safe, 'ORT_DISABLE_ALL')}."
-    acts = {"crash": "crashes on", "timeout": "hangs on", "error": "breaks"}
-    act = acts[failure.kind] if failure else "changes the result of"
-    step = case.named[-1] if case.named else None if act == "hangs on" else locate(case)
-    cause = f"The {culprit} of {case.runtime} {act} this model, which is sound without it."
-    stage = "optimise" if not case.outcome.loaded else None
-    name = step.name if step else None
-    return Diagnosis(
-        "optimiser",
-        cause,
-        f"{fix} {_REPORT}",
-        failing_node=name,
-        stage=stage,
-        tested="It runs rightly with that setting.",
-    )
+        change = _setting(case, disabled_optimizers=guilty)
+        yield blaming(f"optimiser {' and '.join(guilty)}", fix, change)
+    for level in ("ORT_ENABLE_EXTENDED", "ORT_ENABLE_BASIC", "ORT_DISABLE_ALL"):
+        change = _setting(case, graph_optimization_level=level)
+        yield blaming("graph optimisation", f"Set graph_optimization_level to {level}.", change)
 
 
-def second_run(case: Case) -> Diagnosis:
-    """The first run works, and a later one on the same feeds fails or differs."""
-    is_ort = case.runtime.startswith("onnxruntime")
-    last_resorts = {"enable_cpu_mem_arena": False, **UNOPTIMISED} if is_ort else {}
-    settings: dict[str, object] = {}
-    cures: list[str] = []
-    for group in (_MEMORY if is_ort else {}, {**last_resorts, "threads": 1}):
-        if not cures and case.runtime != "tract":
-            settings |= group
-            cures = [key for key, value in group.items() if _is_cured(case, **{key: value})]
+def second_run(case: Case) -> Iterator[Hypothesis]:
+    """The first run works, and a later one fails or differs."""
     act = "fails" if case.outcome.failure else "gives another result"
-    cause = f"The first run works and a later one{' on the same feeds' * (not case.earlier)} {act}"
-    if set(cures) & set(_MEMORY):
-        cause += f", because of the way {case.runtime} reuses memory between runs."
-    else:
-        cause += f", so {case.runtime} keeps something from one run to the next."
-    fixes = [f"set {' or '.join(f'{key}={settings[key]}' for key in cures)}"] if cures else []
-    if "==" in case.runtime and case.but(runtime="onnxruntime").symptom(case) is None:
-        fixes.append("move to the installed release of onnxruntime, which does not do this")
-    fix = sentence(", or ".join(fixes or ["open a new session for each run"])) + "."
-    tried = ", ".join(f"{key}={value}" for key, value in settings.items() if key not in cures)
-    evidence = [f"These did not help: {tried}."] if tried else []
-    return Diagnosis(
-        "second_run",
-        cause,
-        fix,
-        evidence=evidence,
-        tested="Every run works with that." if fixes else None,
-    )
+    cause = f"The first run works and a later one {act}: {case.runtime}"
+    kept = f"{cause} keeps something from one run to the next."
+    found = Hypothesis("second_run", kept, "Open a new session for each run.")
+    yield found
+    settings = {"onnxruntime": _MEMORY | _LAST_RESORTS | {"threads": 1}, "openvino": {"threads": 1}}
+    for key, value in settings.get(case.family, {}).items():
+        words = f"{cause} reuses memory between runs, wrongly." if key in _MEMORY else kept
+        changes = [_setting(case, **{key: value})]
+        yield found.but(cause=words, fix=f"Set {key}={value}.", changes=changes, is_guess=True)
+    if "==" in case.runtime:
+        newer = Change("in the installed release", runtime=case.family, test=Case.is_right)
+        yield found.but(fix="Upgrade ONNX Runtime.", changes=[newer], is_guess=True)
 
 
-def hang(case: Case) -> Diagnosis:
+def hang(case: Case) -> Hypothesis:
     late = f"{case.runtime} gave no answer within {case.timeout:g} s"
     stuck = next((step for step in case.trace.steps if step.problem == "endless"), None)
     loop = stuck and _enclosing_loop(case, stuck)
@@ -125,9 +101,7 @@ def hang(case: Case) -> Diagnosis:
         busy = f", and most of the time goes in {mention(stuck)}" if stuck else ""
         cause = f"{late}{busy}: it hangs, or is only slow."
         fix = f"Try a shorter input or a longer timeout. If it never ends: {_REPORT}"
-        return Diagnosis(
-            "hang", cause, fix, failing_node=stuck.name if stuck else None, certain=False
-        )
+        return Hypothesis("hang", cause, fix, step=stuck)
     count, fix = loop.input(0), "Give the loop a sensible trip count, and check its condition."
     seen = [loop.error] if loop.error else []
     if (count and 1e5 < count.high < 2**31 - 1) or (count and not count.constant):
@@ -136,13 +110,11 @@ def hang(case: Case) -> Diagnosis:
         cause = (
             f"{late}, because {mention(path[-1])} asks {mention(loop)} for {count.high:,} turns."
         )
-        short = changes.with_node_before(case.tracer.model, loop, 0, "Min", np.int64(3))
-        ends = (
-            "It ends with a count of 3." if not case.but(model=short).attempt(1).failure else None
-        )
-        return traced("hang", cause, fix, path, failing_node=loop.name, evidence=seen, tested=ends)
+        short = cures.with_node_before(case.tracer.model, loop, 0, "Min", np.int64(3))
+        change = Change("with a count of 3", short, test=Case.runs)
+        return Hypothesis("hang", cause, fix, path, [change], loop, evidence=seen)
     cause = f"{late}, because the condition of {mention(loop)} stays true."
-    return at(loop, "hang", cause, fix).but(*seen, certain=False)
+    return at(loop, "hang", cause, fix).but(*seen)
 
 
 def _enclosing_loop(case: Case, step: Step) -> Step | None:
@@ -155,17 +127,15 @@ def _enclosing_loop(case: Case, step: Step) -> Step | None:
     return None
 
 
-def killed(case: Case) -> Diagnosis:
+def killed(case: Case) -> Hypothesis:
     cause = (
         f"The process that ran {case.runtime} was killed from outside, twice. The system does that "
         "when it is short of memory, and it says nothing about the model."
     )
-    return Diagnosis(
-        "killed", cause, "Close other programs, or use a shorter input.", certain=False
-    )
+    return Hypothesis("killed", cause, "Close other programs, or use a shorter input.")
 
 
-def refusal(case: Case) -> Diagnosis:
+def refusal(case: Case) -> Hypothesis:
     """The runtime gives up, and no rule knows why. Say where, and whether the model is sound."""
     failure = case.outcome.failure
     assert failure
@@ -174,7 +144,7 @@ def refusal(case: Case) -> Diagnosis:
     if step and is_sound and (known := _earlier_mistake(case, step)):
         return known
     place = f"at {mention(step)}" if step else "on this model"
-    found = Diagnosis("refused", fix=_REPORT, failing_node=step.name if step else None)
+    found = Hypothesis("refused", "", _REPORT, step=step)
     if step:
         found = found.but(*_operands(step), notebook=notebook_for(step.op))
     sound = ", although ONNX Runtime's kernels run the model node by node" if is_sound else ""
@@ -185,16 +155,18 @@ def refusal(case: Case) -> Diagnosis:
     if not case.outcome.loaded and case.complaint.is_invalid_graph:
         cause = f"The graph breaks a rule of ONNX itself: {case.complaint.gist}"
         fix = "Undo the last edit to the model, or export it again."
-        return Diagnosis("invalid_graph", cause, fix, found.failing_node, found.failing_node)
+        return Hypothesis(
+            "invalid_graph", cause, fix, step=step, origin=step.name if step else None
+        )
     if not is_sound:
         stopped = (s for s in case.trace.steps if s.problem)
         seen = [f"ONNX Runtime fails at {mention(s)}: {parse(s.error).gist}" for s in stopped]
         fix = "Run onnx.checker.check_model on it, and look at that node's definition."
         return found.but(*seen[:1], kind="unknown", cause=cause, fix=fix)
-    return found.but(cause=cause, origin=found.failing_node)
+    return found.but(cause=cause, origin=step.name if step else None)
 
 
-def _earlier_mistake(case: Case, step: Step) -> Diagnosis | None:
+def _earlier_mistake(case: Case, step: Step) -> Hypothesis | None:
     """The runtime stops at a sound node because it silently got an earlier result wrong."""
     upstream = ancestry(step.inputs)
     before = {id(value.step.node) for value in upstream if value.step}
@@ -203,38 +175,27 @@ def _earlier_mistake(case: Case, step: Step) -> Diagnosis | None:
         return None
     with Tracer(cut.model) as tracer:
         part = as_case(cut, case).but(tracer=tracer)
-        if (
-            part.symptom(part) != Symptom("wrong result")
-            or not (found := wrong_result(part)).origin
-        ):
+        if part.symptom(part) != Symptom("wrong result"):
             return None
-    cause = (
-        f"{case.runtime} gives up at {mention(step)}, but it has already got a result wrong at "
-        f"the {found.trail[0].op} node {found.origin!r}."
-    )
-    start = next((v for v in upstream if v.step and v.step.name == found.origin), None)
-    hops = map(Hop.of, reversed(path_to(start, upstream))) if start else found.trail
-    trail = [*hops, Hop.of(step)]
-    return found.but(found.cause, kind="refused", cause=cause, failing_node=step.name, trail=trail)
+        found = wrong_result(part)
+    for value in (v for v in upstream if v.step and v.step.name == found.origin):
+        cause = (
+            f"{case.runtime} gives up at {mention(step)}, but is already wrong at {mention(value)}."
+        )
+        path = path_to(value, upstream)
+        return found.but(found.cause, kind="refused", cause=cause, step=step, path=path)
+    return None
 
 
-def wrong_result(case: Case) -> Diagnosis:
+def wrong_result(case: Case) -> Hypothesis:
     """The runtime raises nothing, and gives other results than it should."""
     reason, step = case.verdicts[0].reason, locate(case)
     if step is None:
-        return Diagnosis("wrong_result", reason, _REPORT, certain=False)
+        return Hypothesis("wrong_result", reason, _REPORT)
     cause = f"{reason} They first part at {mention(step)}."
     known = [b.reason for _, b in hazards_in(case.model, case.family) if b.node == step.name]
     if known:
         cause += f" {sentence(known[0])}."
-    elif attribute(step.node, "ceil_mode"):
-        cause += (
-            " It has ceil_mode set, and runtimes differ on a last window that lies in the padding."
-        )
-    elif step.op == "MatMulInteger" and case.family == "onnxruntime":
-        cause += " On a processor without VNNI, sums of uint8 times int8 saturate."
-    elif any(value and value.dtype == "float16" for value in step.inputs):
-        cause += f" {case.runtime} may compute it in float16 throughout, where sums overflow."
     found = at(step, "wrong_result", cause, _REPORT)
     return found.but(*_operands(step), notebook=notebook_for(step.op))
 

@@ -4,10 +4,11 @@ import math
 
 from audionnx.diagnose.case import Case
 from audionnx.diagnose.causes import numbers
-from audionnx.diagnose.causes.clashes import baked, clash
+from audionnx.diagnose.causes.clashes import baked, clash, with_axes_swapped
+from audionnx.diagnose.hypothesis import Hypothesis
 from audionnx.diagnose.lengths import Lengths
 from audionnx.diagnose.lineage import WINDOWED, Size, lineage, values_of
-from audionnx.diagnose.result import Diagnosis, contents, mention, sentence, traced
+from audionnx.diagnose.result import contents, mention
 from audionnx.errors import logged
 from audionnx.graph.nodes import attribute
 from audionnx.graph.signature import input_specs
@@ -30,7 +31,7 @@ _SIZES = {
 MALFORMED = (ArithmeticError, LookupError, TypeError, ValueError)
 
 
-def explain(case: Case, step: Step) -> Diagnosis:
+def explain(case: Case, step: Step) -> Hypothesis:
     """The cause of a step's failure, by the first rule that fits."""
     rules = (_spoiled, numbers.bad_index, _too_short, _impossible, _reshape, clash, _too_large)
     for rule in (*rules, _by_experiment):
@@ -38,20 +39,19 @@ def explain(case: Case, step: Step) -> Diagnosis:
             if found := rule(case, step):
                 return found
     given = [f"{v.dtype} {shape_text(v.shape)}" for v in step.inputs if v]
-    return Diagnosis(
+    return Hypothesis(
         "unknown",
-        f"{sentence(mention(step))} fails, and no rule explains why: {parse(step.error).gist}",
+        f"{mention(step)} fails, and no rule explains why: {parse(step.error).gist}",
         "Look at its inputs with break_at, and compare them with the operator's definition.",
-        certain=False,
         evidence=[f"Its inputs were {', '.join(given)}."],
     )
 
 
-def _spoiled(case: Case, step: Step) -> Diagnosis | None:
+def _spoiled(case: Case, step: Step) -> Hypothesis | None:
     return numbers.spoiled_size(case, step, _impossible_size(step))
 
 
-def _impossible(case: Case, step: Step) -> Diagnosis | None:
+def _impossible(case: Case, step: Step) -> Hypothesis | None:
     size = _impossible_size(step)
     return bad_size(case, size, f"{mention(step)} cannot work with that") if size else None
 
@@ -68,22 +68,24 @@ def _impossible_size(step: Step) -> Size | None:
     return next((Size(value, value.shape.index(0)) for value in empty), None)
 
 
-def bad_size(case: Case, size: Size, effect: str) -> Diagnosis:
+def bad_size(case: Case, size: Size, effect: str) -> Hypothesis:
     """A size is zero, negative or enormous. Blame whatever it was worked out from."""
     chain = lineage(size)
     end, path = chain[-1], values_of(chain)
     what = f"a size of {size.number:,}, and {effect}"
     if end.value.constant:
-        cause = f"{sentence(mention(end.value))} leads to {what}."
-        return traced("bad_size", cause, "Correct that constant, or export the model again.", path)
+        cause = f"{mention(end.value)} leads to {what}."
+        return Hypothesis(
+            "bad_size", cause, "Correct that constant, or export the model again.", path
+        )
     if end.value.is_input and end.is_axis:
         search, is_short = Lengths(case, end), size.number <= 0
         length = search.longer() if is_short else search.shorter()
         if length is None and (length := search.shorter() if is_short else None):
             is_short = False  # such as the padding up to a fixed length, which has gone negative
         kind, fix = ("too_short", "Pad it.") if is_short else ("too_long", "Split it into pieces.")
-        cause = f"{sentence(mention(end.value))} is {kind.replace('_', ' ')}: it leads to {what}."
-        return search.advise(traced(kind, cause, fix, path), length)
+        cause = f"{mention(end.value)} is {kind.replace('_', ' ')}: it leads to {what}."
+        return search.advise(Hypothesis(kind, cause, fix, path), length)
     back, certain = case.back_to_input(end.value)
     # Several inputs may meet in the arithmetic, such as ids and a speed. Ask which one cures it.
     start = max((place + 1 for place, link in enumerate(chain) if link.is_axis), default=0)
@@ -94,10 +96,10 @@ def bad_size(case: Case, size: Size, effect: str) -> Diagnosis:
     held = f" ({contents(back[-1])})" if contents(back[-1]) else ""
     cause = f"The values of {mention(back[-1])}{held} lead to {what}."
     fix = "Check for such values before the call, or clamp the size in the model."
-    return traced("bad_size", cause, fix, path + back, certain=certain)
+    return Hypothesis("bad_size", cause, fix, path + back, certain=certain)
 
 
-def empty_result(case: Case) -> Diagnosis | None:
+def empty_result(case: Case) -> Hypothesis | None:
     """The first output is empty, and not because a search found nothing."""
     for name, value in list(case.trace.results.items())[:1]:
         if 0 in value.shape and not value.constant:
@@ -129,7 +131,7 @@ def _needs(step: Step) -> list[tuple[int, int]]:
     return list(enumerate(needs, 2)) if len(needs) == rank - 2 else []
 
 
-def _too_short(case: Case, step: Step) -> Diagnosis | None:
+def _too_short(case: Case, step: Step) -> Hypothesis | None:
     if not (data := step.input(0)) or not data.shape:
         return None
     for axis, least in _needs(step):
@@ -138,41 +140,22 @@ def _too_short(case: Case, step: Step) -> Diagnosis | None:
             needs = f"{mention(step)} needs at least {least}"
             if not (chain[-1].value.is_input and chain[-1].is_axis):
                 return bad_size(case, chain[0], needs)
-            if turned := _transposed(case, chain):
-                return turned
+            end = chain[-1]
+            longest = max(end.value.shape)  # audio along the batch axis seems one sample long
+            if end.number <= 2 and longest >= 64 and (fix := with_axes_swapped(case, end, longest)):
+                cause = f"{mention(end.value)} has its axes in the wrong order."
+                return Hypothesis("wrong_feed", cause, fix, values_of(chain))
             search = Lengths(case, chain[-1])
             cause = (
-                f"{sentence(mention(chain[-1].value))} is too short: its length of "
+                f"{mention(chain[-1].value)} is too short: its length of "
                 f"{chain[-1].number} leaves {data.shape[axis]} on axis {axis} where {needs}."
             )
-            found = traced("too_short", cause, "Pad it.", values_of(chain))
+            found = Hypothesis("too_short", cause, "Pad it.", values_of(chain))
             return search.advise(found, search.longer())
     return None
 
 
-def _transposed(case: Case, chain: list[Size]) -> Diagnosis | None:
-    """Audio that seems one sample long, because its samples lie along the batch axis."""
-    end = chain[-1]
-    array, spec = case.feeds[end.value.name], input_specs(case.model)[end.value.name]
-    longest = array.shape.index(max(array.shape))
-    if (
-        end.number > 2
-        or max(array.shape) < 64
-        or isinstance((spec.shape or array.shape)[longest], int)
-    ):
-        return None
-    turned = array.swapaxes(end.index, longest).copy()
-    if not case.works(case.feeds | {spec.name: turned}):
-        return None
-    cause = (
-        f"Input {spec.name!r} has its axes in the wrong order: time belongs on axis {end.index}."
-    )
-    case.working_feeds = case.feeds | {spec.name: turned}
-    fix = f"Swap its axes {longest} and {end.index}: {shape_text(turned.shape)} works."
-    return traced("wrong_feed", cause, fix, values_of(chain))
-
-
-def _reshape(case: Case, step: Step) -> Diagnosis | None:
+def _reshape(case: Case, step: Step) -> Hypothesis | None:
     data, target = step.input(0), step.input(1)
     if step.op != "Reshape" or not data or not target or not target.numbers:
         return None
@@ -206,9 +189,9 @@ def _reshape(case: Case, step: Step) -> Diagnosis | None:
     for index, chain in enumerate(chains):
         end = chain[-1].value
         if asked[index] not in shape and not end.constant and end is not source[-1].value:
-            cause = f"{sentence(mention(end))} gives a size that does not suit the data: {misfit}."
+            cause = f"{mention(end)} gives a size that does not suit the data: {misfit}."
             fix = f"Make it agree with {mention(source[-1].value)}."
-            return traced("wrong_length", cause, fix, values_of(chain), certain=end.is_input)
+            return Hypothesis("wrong_length", cause, fix, values_of(chain), certain=end.is_input)
     follows = (
         -1 in asked
         or any(set(chain) & set(source) for chain in chains)
@@ -233,7 +216,7 @@ def _reshape(case: Case, step: Step) -> Diagnosis | None:
         odd = max(fixed, key=lambda i: (asked[i] not in shape, asked[i]))
         return baked(case, chains[odd], None, misfit).but(certain=False)
     cause = f"The length of {mention(source[-1].value)} does not divide evenly: {misfit}."
-    found = traced("wrong_length", cause, "Pad or cut it.", values_of(source))
+    found = Hypothesis("wrong_length", cause, "Pad or cut it.", values_of(source))
     return search.advise(found.but(certain=length is not None), length)
 
 
@@ -254,7 +237,7 @@ def _fits(asked: list[int], index: int, shape: tuple[int, ...], start: int, stop
     return True
 
 
-def _too_large(case: Case, step: Step) -> Diagnosis | None:
+def _too_large(case: Case, step: Step) -> Hypothesis | None:
     if not parse(step.error).is_out_of_memory:
         return None
     given = [value for value in step.inputs if value]
@@ -266,7 +249,7 @@ def _too_large(case: Case, step: Step) -> Diagnosis | None:
     return bad_size(case, largest, effect) if largest else None
 
 
-def _by_experiment(case: Case, step: Step) -> Diagnosis | None:
+def _by_experiment(case: Case, step: Step) -> Hypothesis | None:
     """No rule knows the operator, so change one thing about the feeds at a time."""
     found = ancestry(step.inputs)
     inputs = {value.name: value for value in found if value.is_input}
@@ -278,16 +261,16 @@ def _by_experiment(case: Case, step: Step) -> Diagnosis | None:
                 cause = f"Input {name!r} has rank {array.ndim}, which {mention(step)} cannot take."
                 fix = f"The file declares no shape for it, but {shape_text(other.shape)} works."
                 case.working_feeds = case.feeds | {name: other}
-                return traced("wrong_feed", cause, fix, path_to(value, found))
+                return Hypothesis("wrong_feed", cause, fix, path_to(value, found))
     # An input may also act through the condition of an If, so try them all.
-    if name := case.curing_input(list(case.feeds)) or "":
+    if name := case.curing_input(list(case.feeds)):
         value = case.values[name]
         held = f" ({contents(value)})" if contents(value) else ""
         cause = f"The values of input {name!r}{held} make {mention(step)} fail; ordinary ones work."
         fix = f"Give {name!r} a value that its authors use, and make the other feeds suit it."
-        return traced(
-            "wrong_value", cause, fix, path_to(value, found) if name in inputs else [value]
-        )
+        path = path_to(value, found) if name in inputs else [value]
+        is_as_fed = all(link.numbers == value.numbers for link in path)  # else a node may be wrong
+        return Hypothesis("wrong_value", cause, fix, path, certain=is_as_fed)
     search = Lengths(case)
     if not search.axis or search.axis[0] not in inputs:
         return None
@@ -300,4 +283,4 @@ def _by_experiment(case: Case, step: Step) -> Diagnosis | None:
         f"{shape_text(getattr(step.input(0), 'shape', None))} and fails: {parse(step.error).gist}"
     )
     path = path_to(inputs[search.axis[0]], found)
-    return search.advise(traced("wrong_length", cause, "Pad, cut or chunk it.", path), length)
+    return search.advise(Hypothesis("wrong_length", cause, "Pad, cut or chunk it.", path), length)

@@ -2,97 +2,73 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from audionnx.diagnose.case import Case
+from audionnx.diagnose import cures
+from audionnx.diagnose.case import Case, Change
+from audionnx.diagnose.hypothesis import Hypothesis, at
 from audionnx.diagnose.lineage import Size, lineage, values_of
-from audionnx.diagnose.result import (
-    Diagnosis,
-    at,
-    mention,
-    name_of,
-    traced,
-)
+from audionnx.diagnose.result import mention
 from audionnx.graph.edit import without_recorded_shapes
 from audionnx.graph.nodes import operator, reads
 from audionnx.graph.signature import TensorSpec
 from audionnx.graph.walk import all_nodes, all_tensors, graphs, subgraphs
 from audionnx.report import shape_text
-from audionnx.runtimes.messages import parse
 from audionnx.tracing.trace import Value
 from audionnx.tracing.tracer import ancestry, path_to
 
 
-def contradictions(case: Case) -> Iterator[tuple[Value, TensorSpec, bool]]:
-    """Each computed value that has a recorded shape, and whether the record is wrong."""
-    model, records = case.tracer.model, {}
-    for graph in graphs(model):  # two branches may each have a value of one name
+def records(case: Case) -> Iterator[tuple[Value, TensorSpec]]:
+    """Each computed value that has a recorded type, with that record."""
+    by_node = {}
+    for graph in graphs(case.tracer.model):  # two branches may each have a value of one name
         own = {value.name: TensorSpec.of(value) for value in (*graph.value_info, *graph.output)}
-        records.update(dict.fromkeys(map(id, graph.node), own))
-    for value in (value for step in case.trace.steps for value in step.outputs):
-        if (spec := records.get(id(value.step and value.step.node), {}).get(value.name)) is None:
-            continue
-        sizes = zip(spec.shape or (), value.shape, strict=False)
-        wrong = spec.shape is not None and len(spec.shape) != len(value.shape)
-        wrong |= any(isinstance(old, int) and old != new for old, new in sizes)
-        if spec.dtype is not None:
-            yield value, spec, wrong or spec.dtype.name != value.dtype
+        by_node.update(dict.fromkeys(map(id, graph.node), own))
+    for step in case.trace.steps:
+        for value in step.outputs:
+            if (spec := by_node[id(step.node)].get(value.name)) and spec.dtype is not None:
+                yield value, spec
 
 
-def stale_shapes(case: Case) -> Diagnosis | None:
-    cleared = without_recorded_shapes(case.model)
-    if cleared == case.model:
-        return None
-    for output in cleared.graph.output:
-        if isinstance(array := case.trace.outputs.get(output.name), np.ndarray):
-            output.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(array.dtype)
-    stale = [(value, spec) for value, spec, wrong in contradictions(case) if wrong]
-    seen: dict[str, Any] = {"tested": "It runs without the records."}
-    if after := case.but(model=cleared).attempt().failure:
-        if not stale or parse(after.message).gist == case.complaint.gist:
-            return None
-        seen = {"evidence": [f"Without the records it gets further: {parse(after.message).gist}"]}
+def stale_records(case: Case) -> list[tuple[Value, TensorSpec]]:
+    return [(value, spec) for value, spec in records(case) if _is_stale(value, spec)]
+
+
+def _is_stale(value: Value, spec: TensorSpec) -> bool:
+    shape = value.shape if spec.shape is None else spec.shape
+    if len(shape) != len(value.shape) or str(spec.dtype) != value.dtype:
+        return True
+    sizes = zip(shape, value.shape, strict=True)
+    return any(isinstance(old, int) and old != new for old, new in sizes)
+
+
+def stale_shapes(case: Case) -> Iterator[Hypothesis]:
+    """A runtime refuses a stale record, or its optimiser trusts it and folds the wrong size in."""
+    cleared = cures.without_records(case.model, case.trace.outputs)
+    changes = [Change("without the records", cleared, test=Case.is_right)]
+    cause = f"what the file records about its tensors is not what {case.runtime} works out."
     fix = "Clear graph.value_info and the outputs' shapes, as audionnx.fix_inputs does."
-    named = case.named[-1].name if case.named else None
-    if not stale:
-        cause = f"What the file records about its tensors is not what {case.runtime} works out."
-        return Diagnosis("stale_shapes", cause, fix, named, **seen)
-    value, spec = stale[0]
-    path = _resized_input(case, value, spec)
-    cause = (
-        f"The file records {spec} for {value.name!r}, but it is really {value.dtype} "
-        f"{shape_text(value.shape)}: the record is stale"
-    )
-    cause += f", made for another size of {mention(path[-1])}." if path else "."
-    failing = named or name_of(value)
-    return traced("stale_shapes", cause, fix, path or [value], failing_node=failing, **seen)
-
-
-def misleading_records(case: Case) -> Diagnosis | None:
-    """Nothing fails, but an optimiser trusts a stale shape, and folds the wrong size in."""
-    if not any(wrong for _, _, wrong in contradictions(case)):
-        return None
-    if case.but(model=without_recorded_shapes(case.model)).symptom(case):
-        return None
-    found = stale_shapes(case)
-    return found and found.but(
-        cause=f"{found.cause} {case.runtime} trusts it, and gives wrong results with no error.",
-        tested="It runs rightly without the records.",
-    )
-
-
-def stale_note(case: Case) -> list[str]:
-    stale = [value.name for value, _, wrong in contradictions(case) if wrong]
-    return [f"The shape recorded for {name!r} is stale; tract would mind." for name in stale[:1]]
+    found = Hypothesis("stale_shapes", cause, fix, changes=changes, is_guess=True)
+    if stale := stale_records(case):
+        value, spec = stale[0]
+        path = _resized_input(case, value, spec)
+        cause = (
+            f"the file records {spec} for {value.name!r}, but it is really {value.dtype} "
+            f"{shape_text(value.shape)}: the record is stale"
+        )
+        cause += f", made for another size of {mention(path[-1])}." if path else "."
+        step = case.named[-1] if case.named else value.step
+        yield found.but(cause=cause, path=path or [value], step=step)
+    elif case.outcome.failure and cleared != case.model:
+        yield found.but(origin=case.named[-1].name if case.named else None)
 
 
 def _resized_input(case: Case, value: Value, spec: TensorSpec) -> list[Value]:
     """The way back to an input, if no record on it is right: the input changed after them all."""
-    right = {v: s.shape for v, s, wrong in contradictions(case) if not wrong and s.shape}
+    right = {v: s.shape for v, s in records(case) if s.shape and not _is_stale(v, s)}
     if spec.shape and len(spec.shape) == len(value.shape):
         for axis, old in enumerate(spec.shape):
             chain = lineage(Size(value, axis))
@@ -103,9 +79,9 @@ def _resized_input(case: Case, value: Value, spec: TensorSpec) -> list[Value]:
     return []
 
 
-def if_ranks(case: Case) -> Diagnosis | None:
+def if_ranks(case: Case) -> Hypothesis | None:
     """The branches of an If give different ranks, so nothing after it has a known rank."""
-    if not _has_ifs(case):
+    if not any(operator(node) == "If" for node in case.tracer.nodes):
         return None
     ranks = _branch_ranks(case)
     named = [step for step in case.named if step.index in ranks]
@@ -127,12 +103,8 @@ def if_ranks(case: Case) -> Diagnosis | None:
         f"{ranks[step.index][1]}, and {case.runtime} needs one rank before it runs anything."
     )
     if path:
-        return traced("if_ranks", cause, fix, path)
+        return Hypothesis("if_ranks", cause, fix, path)
     return at(step, "if_ranks", cause, fix)
-
-
-def _has_ifs(case: Case) -> bool:
-    return any(operator(node) == "If" for node in case.tracer.nodes)
 
 
 def _branch_ranks(case: Case) -> dict[int, tuple[int, int]]:

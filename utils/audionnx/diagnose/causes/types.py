@@ -1,13 +1,16 @@
 """A node is given a type that it cannot combine with its other inputs. Where did that come in?"""
 
 import collections
+from collections.abc import Iterator
 
+import numpy as np
 import onnx
 
-from audionnx.diagnose import changes
-from audionnx.diagnose.case import Case
-from audionnx.diagnose.causes.static_shapes import contradictions
-from audionnx.diagnose.result import Diagnosis, Hop, mention, sentence, traced
+from audionnx.diagnose import cures
+from audionnx.diagnose.case import Case, Change
+from audionnx.diagnose.causes.static_shapes import records
+from audionnx.diagnose.hypothesis import Hypothesis
+from audionnx.diagnose.result import mention
 from audionnx.graph.nodes import RANDOM, attribute
 from audionnx.runtimes.messages import parse
 from audionnx.tracing.trace import Step, Value
@@ -15,80 +18,56 @@ from audionnx.tracing.trace import Step, Value
 _SET_THEIR_TYPE = {"Cast": "to", **dict.fromkeys([*RANDOM, "EyeLike"], "dtype")}
 
 
-def wrong_type(case: Case) -> Diagnosis | None:
-    mixed = (
-        s for s in case.trace.steps if s.problem == "unsupported" and parse(s.error).mixes_types
-    )
-    step = next(mixed, None)
-    return _relabelled(case, step) or (_clash(case, step) if step else None)
+def wrong_types(case: Case) -> list[Hypothesis]:
+    refused = (step for step in case.trace.steps if step.problem == "unsupported")
+    step = next((step for step in refused if parse(step.error).mixes_types), None)
+    return [*_relabelled(case), *(_clash(case, step) if step else ())]
 
 
-def _relabelled(case: Case, clash: Step | None) -> Diagnosis | None:
+def _relabelled(case: Case) -> Iterator[Hypothesis]:
     """A converter changed the type that the file records, and not the attribute that sets it."""
-    model, first = case.tracer.model, None
-    for value, spec, _ in contradictions(case):
-        step = value.step
-        key = step and _SET_THEIR_TYPE.get(step.op)
+    model, wrong = case.tracer.model, []
+    for value, spec in records(case):
+        key = value.step and _SET_THEIR_TYPE.get(value.step.op)
         if (
-            step
+            value.step
             and key
-            and spec.dtype is not None
-            and spec.dtype.name != value.dtype
-            and attribute(step.node, key)
+            and str(spec.dtype) != value.dtype
+            and attribute(value.step.node, key)
         ):
-            element = onnx.helper.np_dtype_to_tensor_dtype(spec.dtype)
-            model = changes.with_attributes(model, step, **{key: element})
-            first = first or (value, spec.dtype.name, key)
-    if first is None or (clash is None and case.complaint.is_about_rank):
-        return None
-    value, recorded, key = first
-    cause = (
-        f"{sentence(mention(value))} still makes {value.dtype}, "
-        "although the file records its result "
-        f"as {recorded}: a conversion changed the record, and left the node's {key!r} attribute."
-    )
-    fix = f"Set its {key!r} attribute to {recorded}, or block the node in the converter."
-    runs = not case.but(model=model).attempt(1).failure
-    if not runs and clash is None:
-        return None  # then it is the record that is wrong
-    seen = f"It runs with {key!r} set to the recorded type." if runs else None
-    return traced("type_clash", cause, fix, [value], tested=seen)
+            element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(spec.dtype))
+            model = cures.with_attributes(model, value.step, **{key: element})
+            wrong.append((value, spec.dtype, key))
+    for value, recorded, key in wrong[:1]:
+        cause = (
+            f"{mention(value)} still makes {value.dtype}, although the file records its result as "
+            f"{recorded}: a conversion changed the record, and left the node's {key!r} attribute."
+        )
+        fix = f"Set its {key!r} attribute to {recorded}, or block the node in the converter."
+        change = Change(f"with {key!r} set to the recorded type", model, test=Case.runs)
+        yield Hypothesis("type_clash", cause, fix, [value], [change], is_guess=True)
 
 
-def _clash(case: Case, step: Step) -> Diagnosis | None:
+def _clash(case: Case, step: Step) -> Iterator[Hypothesis]:
     """Try a Cast where each of the two types comes in, the rarer one first."""
-    given = _bound_together(case, step)
+    given, model = _bound_together(case, step), case.tracer.model
     counts = collections.Counter(v.dtype for v in case.values.values() if not v.constant)
     votes = collections.Counter(value.dtype for value in given)
-    suspects = []
+    is_tie = len(set(votes.values())) == 1
     for odd in sorted(
         {v.dtype: v for v in given}.values(),
         key=lambda v: (votes[v.dtype], counts[v.dtype], not v.constant, v.dtype == "float32"),
     ):
         usual = next(value.dtype for value in given if value.dtype != odd.dtype)
         path = _to_entry(odd)
-        suspects.append((path, odd.dtype, usual))
-    if not suspects:
-        return None
-    cured = [entry for entry in suspects if _runs_with_cast(case, step, *entry)]
-    path, dtype, usual = (cured or suspects)[0]
-    cause = (
-        f"{sentence(mention(path[-1]))} is {dtype}, but {mention(step)} combines it with {usual}, "
-        "and ONNX never converts a type by itself."
-    )
-    found = traced("type_clash", cause, f"Cast it to {usual}.", path)
-    is_tie = len(cured) > 1 and votes[cured[0][1]] == votes[cured[1][1]]
-    rivals = [
-        f"{mention(other[-1])}: it also runs with that cast to {to}"
-        for other, _, to in cured[1:]
-        if is_tie
-    ]
-    return found.but(
-        failing_node=step.name,
-        trail=[*found.trail, Hop.of(step)],
-        tested=f"It runs with a Cast to {usual}." if cured else None,
-        candidates=rivals,
-    )
+        cause = (
+            f"{mention(path[-1])} is {odd.dtype}, but {mention(step)} combines it with {usual}, "
+            "and ONNX never converts a type by itself."
+        )
+        casts = [cures.with_cast(model, value.name, usual) for value in (path[-1], odd)]
+        changes = [Change(f"with a Cast to {usual}", cast, test=Case.runs) for cast in casts]
+        fix = f"Cast it to {usual}."
+        yield Hypothesis("type_clash", cause, fix, path, changes, step, has_rivals=is_tie)
 
 
 def _bound_together(case: Case, step: Step) -> list[Value]:
@@ -113,9 +92,3 @@ def _to_entry(value: Value) -> list[Value]:
             break
         path.append(min(same, key=lambda parent: parent.constant))
     return path
-
-
-def _runs_with_cast(case: Case, step: Step, path: list[Value], dtype: str, usual: str) -> bool:
-    at_entry = changes.with_cast(case.tracer.model, path[-1].name, usual)
-    at_clash = changes.with_cast(case.tracer.model, path[0].name, usual)
-    return any(not case.but(model=model).attempt(1).failure for model in (at_entry, at_clash))

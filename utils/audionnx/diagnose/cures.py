@@ -1,6 +1,6 @@
-"""Small edits to a copy of a model, each of which tests one explanation of its failure."""
+"""Edits to a copy of a model. Each is a plain function, which knows nothing of a diagnosis."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,61 @@ from audionnx.graph.walk import all_nodes, graphs
 from audionnx.tracing.trace import Step, Value
 
 FLOAT, FLOAT16 = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
+
+
+def with_ir_version(model: onnx.ModelProto, version: int) -> onnx.ModelProto:
+    changed = copy_of(model)
+    changed.ir_version = version
+    return changed
+
+
+def with_opset(model: onnx.ModelProto, domain: str, version: int) -> onnx.ModelProto:
+    """The import of `domain` says `version`. No node is converted."""
+    changed = copy_of(model)
+    for opset in changed.opset_import:
+        if (opset.domain or "ai.onnx") == domain:
+            opset.version = version
+    return changed
+
+
+def without_records(model: onnx.ModelProto, outputs: Mapping[str, Any]) -> onnx.ModelProto:
+    """No recorded shapes, and for each output the type that it really has."""
+    changed = without_recorded_shapes(model)
+    for output in changed.graph.output:
+        if isinstance(array := outputs.get(output.name), np.ndarray):
+            output.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(array.dtype)
+    return changed
+
+
+def without_dropout(model: onnx.ModelProto, dropouts: Iterable[Step]) -> onnx.ModelProto:
+    for step in sorted(dropouts, key=lambda step: -step.index):  # new nodes move the later ones
+        model = with_node_before(model, step, 2, "And", False)
+    return model
+
+
+def clamped(model: onnx.ModelProto, step: Step) -> Iterator[onnx.ModelProto]:
+    """A node's operand is kept away from zero, or from overflow."""
+    slot = 1 if step.op == "Div" else 0
+    if operand := step.input(slot):
+        for op, bound in (("Max", 1e-4), ("Min", 10)):
+            yield with_node_before(model, step, slot, op, np.array(bound, operand.dtype))
+
+
+def cropped(
+    model: onnx.ModelProto, step: Step, gaps: list[tuple[int, int]]
+) -> Iterator[onnx.ModelProto]:
+    """The longer of two branches is cut where they meet."""
+    for slot, value in enumerate(step.inputs):
+        for shorter, longer in map(sorted, gaps):
+            if value and longer in value.shape:
+                axis = max(axis for axis, size in enumerate(value.shape) if size == longer)
+                yield with_node_before(model, step, slot, "Slice", [0], [shorter], [axis])
+
+
+def stretched(array: np.ndarray, axis: int, size: int) -> np.ndarray:
+    if not array.shape[axis]:
+        return np.zeros([size if i == axis else n for i, n in enumerate(array.shape)], array.dtype)
+    return array.take(np.arange(size) % array.shape[axis], axis)
 
 
 def with_constant(model: onnx.ModelProto, name: str, array: np.ndarray) -> onnx.ModelProto:
@@ -56,18 +111,15 @@ def with_node_before(
 
 def with_cast(model: onnx.ModelProto, name: str, dtype: str) -> onnx.ModelProto:
     """Every reader of a value gets it in another type."""
-    changed, made = copy_of(model), f"{name}/cast"
+    changed = copy_of(model)
     to = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     for graph in graphs(changed):
         graph.ClearField("value_info")
     for index, node in reversed(list(enumerate(all_nodes(changed)))):
         if name in node.input:
-            node.input[:] = [
-                f"{made}_{index}" if source == name else source for source in node.input
-            ]
-            _insert_before(
-                changed, node, [helper.make_node("Cast", [name], [f"{made}_{index}"], to=to)]
-            )
+            made = f"{name}/cast_{index}"
+            node.input[:] = [made if source == name else source for source in node.input]
+            _insert_before(changed, node, [helper.make_node("Cast", [name], [made], to=to)])
     return changed
 
 
