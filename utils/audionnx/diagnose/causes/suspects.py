@@ -92,16 +92,22 @@ def _is_at_own_length(case: Case, step: Step) -> bool:
 
 
 def _unless_length_is_innocent(case: Case, read: Hypothesis, is_own_length: bool) -> Hypothesis:
-    """An input is too long only if the file was made for less, and any shorter one runs."""
+    """An input is too long only if the file was made for less, and shorter ones pass that node."""
     assert read.step
-    length = read.nearest_length or 0
-    shorter = _runs_at(case, Change(""), (length * 3 // 4, length // 2))
-    if read.kind != "too_long" or (length and not is_own_length and all(shorter)):
-        return read
-    why = "the file was made for this length" if is_own_length else "most shorter ones fail too"
-    cause = f"{mention(read.step)} fails, and the input's length is not to blame: {why}."
+    if read.kind != "too_long":
+        is_of_length = read.kind in ("baked_size", "too_short")
+        return read.but(certain=False) if is_own_length and is_of_length else read
+    kind, why = "invalid_graph", "the file was made for this length"
+    if not is_own_length:
+        length, search = read.nearest_length, Lengths(case)
+        shorter = [search.feeds_at(length * quarters // 4) for quarters in (3, 2)] if length else []
+        failed = {step.index for feeds in shorter for step in case.tracer.trace(feeds).failures}
+        if length and read.step.index not in failed:
+            return read
+        kind, why = "unknown", "shorter ones fail there too"
+    cause = f"{mention(read.step)} fails, and not because the input is too long: {why}."
     fix = "Compare the sizes on the trail with those in the source model, and export it again."
-    return read.but(kind="unknown", cause=cause, fix=fix, certain=False)
+    return read.but(kind=kind, cause=cause, fix=fix, certain=False)
 
 
 def _holds_nearby(case: Case, read: Hypothesis, cure: Change) -> bool:
