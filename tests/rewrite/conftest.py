@@ -1,6 +1,7 @@
 import onnx
 import pytest
 
+import audionnx as ax
 from audionnx.runtimes.run import open_in_process
 
 
@@ -21,9 +22,9 @@ def applied():
 
     def apply(rule, model):
         before = model.SerializeToString()
-        result = rule(model)
+        result = ax.apply_rules(model, rule)
         assert model.SerializeToString() == before
-        assert [change.rule for change in result.applied] == [rule.name], result
+        assert [change.rule for change in result.applied] == [rule], result
         onnx.shape_inference.infer_shapes(result.model, check_type=True, strict_mode=True)
         return result.model
 

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from numpy.lib.stride_tricks import sliding_window_view
 
 import audionnx as ax
-from audionnx.rewrite import rules
 from helpers import parse
 
 # One matrix, then two stages: even, odd, square, and a prime that has no two stages.
@@ -41,7 +40,7 @@ def test_stft(evaluate, applied, size, hop, parts, data, runtime):
         model.graph.initializer.append(onnx.numpy_helper.from_array(window, "w"))
     x = noise(2, size + data.draw(st.integers(0, 700)), int(parts[-1:] or 1))
     spectra = np.fft.fft(sliding_window_view(as_complex(x), size, 1)[:, ::hop] * window)
-    found = evaluate(applied(rules.stft, model), runtime, x=x if parts else x[..., 0], w=window)
+    found = evaluate(applied("stft", model), runtime, x=x if parts else x[..., 0], w=window)
     assert ax.snr(pairs(spectra[..., : size // 2 + 1 if onesided else size]), found) > 110
 
 
@@ -66,13 +65,13 @@ def test_dft(evaluate, applied, size, kind, data, runtime):
     x = noise(*shape)
     expected = getattr(np.fft, kind)(as_complex(x), length, place)
     expected = expected[..., None] if kind == "irfft" else pairs(expected)
-    assert ax.snr(expected, evaluate(applied(rules.dft, model), runtime, x=x)) > 110
+    assert ax.snr(expected, evaluate(applied("dft", model), runtime, x=x)) > 110
 
 
 def test_long_stft_stays_small(applied):
     model = parse("""g (float[1, N, 1] x) => (float[] y) <int64 h = {1024}, int64 n = {4096}> {
         y = STFT(x, h, , n) }""")
-    assert applied(rules.stft, model).ByteSize() < 200_000
+    assert applied("stft", model).ByteSize() < 200_000
 
 
 @pytest.mark.parametrize(
@@ -86,7 +85,7 @@ def test_long_stft_stays_small(applied):
 )
 def test_transforms_that_cannot_be_rewritten_say_why(signature, node, reason):
     model = parse(f"g ({signature}) => (float[] y) {{ y = {node} }}")
-    result = (rules.dft if node[0] == "D" else rules.stft)(model)
+    result = ("dft" if node[0] == "D" else "stft")(model)
     assert not result.applied and reason in result.remaining[0].reason
 
 
@@ -105,7 +104,7 @@ def test_col2im(evaluate, applied, size, hop, pad, data, runtime):
         18,
     )
     x = noise(2, channels * size, count)
-    assert ax.snr(evaluate(model, x=x), evaluate(applied(rules.col2im, model), runtime, x=x)) > 120
+    assert ax.snr(evaluate(model, x=x), evaluate(applied("col2im", model), runtime, x=x)) > 120
 
 
 def with_spectrum(nodes, size=16):
@@ -142,7 +141,7 @@ def test_complex_pairs(evaluate, applied, steps, size, runtime):
         nodes.append(" ".join(names.get(word, word) for word in words))
         z = function(z) if function else np.concatenate([z, np.fft.rfft(x)])
     model = with_spectrum("\n".join([*nodes, f"y = tf.IRFFT(z{len(steps)}, n)"]), size)
-    found = evaluate(applied(rules.complex_pairs, model), runtime, x=x)
+    found = evaluate(applied("complex_pairs", model), runtime, x=x)
     assert ax.snr(np.fft.irfft(z, size), found) > 100
 
 
@@ -151,7 +150,7 @@ def test_transforms_keep_an_old_opset(evaluate, applied):
         "low = Slice <axes = [1], starts = [0], ends = [100]> (s) y = tf.IRFFT(low, n)", 1024
     )
     model.opset_import[0].version = 9
-    rewritten, x = applied(rules.complex_pairs, model), noise(3, 1024)
+    rewritten, x = applied("complex_pairs", model), noise(3, 1024)
     assert ax.describe(rewritten).opsets == {"ai.onnx": 9}
     assert ax.snr(np.fft.irfft(np.fft.rfft(x)[:, :100], 1024), evaluate(rewritten, x=x)) > 110
 
@@ -164,13 +163,13 @@ def test_phase_and_division(evaluate, applied):
         magnitude = Div(s, unit)
         y = tf.Real(magnitude)""")
     x = np.concatenate([noise(3, 16), np.zeros((1, 16), np.float32)])  # silence has no phase
-    assert ax.snr(abs(np.fft.rfft(x)), evaluate(applied(rules.complex_pairs, model), x=x)) > 110
+    assert ax.snr(abs(np.fft.rfft(x)), evaluate(applied("complex_pairs", model), x=x)) > 110
 
 
 def test_a_true_cast_to_float_takes_the_real_part(evaluate, applied):
     model = with_spectrum("real = Cast <to = 1> (s) y = Pad(real, pads)")
     x = noise(3, 16)
-    found = evaluate(applied(rules.complex_pairs, model), x=x)
+    found = evaluate(applied("complex_pairs", model), x=x)
     assert ax.snr(np.fft.rfft(x).real, found[1:]) > 110
 
 
@@ -179,5 +178,5 @@ def test_a_true_cast_to_float_takes_the_real_part(evaluate, applied):
     [("root = Sqrt(s) y = tf.IRFFT(root, n)", "complex Sqrt"), ("y = Neg(s)", "output is complex")],
 )
 def test_complex_operators_with_no_real_form_are_blockers(nodes, reason):
-    blockers = rules.complex_pairs(with_spectrum(nodes)).remaining
+    blockers = ax.apply_rules(with_spectrum(nodes), "complex_pairs").remaining
     assert any(reason in blocker.reason for blocker in blockers)

@@ -89,8 +89,7 @@ def test_a_hazard_is_real_and_is_cured_without_feeds(name):
     feeds |= {"n": np.int32([6, 3])} if name == "lengths" else {}
     expected = ax.run(model, feeds)
     assert not is_right(model, feeds, expected, runtime)
-    with pytest.warns(UserWarning, match="may give wrong results"):
-        ax.Stream(model, runtime, state={})
+    assert ax.snr(expected["y"], ax.Stream(model, runtime, state={}).step(feeds)["y"]) > 90
     result = ax.rewrite(model, runtime)
     assert result.ok and not result.verified and not list(hazards_in(result.model, runtime))
     assert is_right(result.model, feeds, expected, runtime)

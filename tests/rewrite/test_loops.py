@@ -12,12 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import audionnx as ax
-from audionnx.rewrite import apply_rules, rules
-from audionnx.rewrite.plan import PLANS
+from audionnx.rewrite.rule import rules_for
 from audionnx.runtimes.run import open_in_process
 from helpers import parse
 
-LOOP_RULES = [rules.sequences, rules.duration_expansion]
+LOOP_RULES = ["sequences", "duration_expansion"]
 DURATIONS = st.lists(st.integers(0, 5), min_size=1, max_size=9).filter(any)
 
 
@@ -188,9 +187,9 @@ def assert_matches(function, session, durations):
 
 
 def for_target(model, target):
-    always, if_needed = PLANS[target]
-    model = apply_rules(model, always).model
-    return apply_rules(model, if_needed).model if target == "tract" else model
+    always, if_needed = rules_for(target, "first"), rules_for(target, "later")
+    model = ax.apply_rules(model, always).model
+    return ax.apply_rules(model, if_needed).model if target == "tract" else model
 
 
 @pytest.mark.parametrize(
@@ -203,7 +202,7 @@ def for_target(model, target):
     ],
 )
 def test_duration_expansion_is_exact_in_every_runtime(function, opset):
-    alone = apply_rules(export(function, opset), LOOP_RULES).model
+    alone = ax.apply_rules(export(function, opset), LOOP_RULES).model
     assert not [name for name in ax.describe(alone).operators if "Loop" in name or "Seq" in name]
     onnx.checker.check_model(alone)
     sessions = [open_in_process(alone, "onnxruntime")]
@@ -228,7 +227,7 @@ def test_expansion_unrolled_at_a_fixed_length_runs_in_tract():
 @pytest.mark.parametrize("function", [recurrence, fixed_blocks])
 def test_fixed_size_loop_runs_in_every_runtime(function, opset):
     model = export(function, opset)
-    scanned = apply_rules(model, [rules.sequences, rules.loop_to_scan]).model
+    scanned = ax.apply_rules(model, ["sequences", "loop_to_scan"]).model
     assert "Loop" not in ax.describe(scanned).operators
     sessions = [open_in_process(scanned, "onnxruntime")]
     sessions += [open_in_process(for_target(model, t), t) for t in ("tract", "openvino")]
@@ -252,7 +251,7 @@ def test_fixed_size_loop_runs_in_every_runtime(function, opset):
     ],
 )
 def test_near_misses_are_left_alone_with_a_reason(function, reason):
-    result = apply_rules(export(function), [*LOOP_RULES, rules.loop_to_scan])
+    result = ax.apply_rules(export(function), [*LOOP_RULES, "loop_to_scan"])
     assert not result.applied
     (blocker,) = [blocker for blocker in result.remaining if blocker.operator == "Loop"]
     assert reason in blocker.reason and "may change from step to step" in blocker.reason
@@ -266,7 +265,7 @@ def test_the_first_items_of_a_list_are_kept_even_with_no_feeds_to_check(target):
 
 
 def test_while_loop_that_does_not_count_its_steps_is_declined():
-    result = rules.duration_expansion(export(every_other_step))
+    result = ax.apply_rules(export(every_other_step), "duration_expansion")
     assert not result.applied and "while loop" in result.remaining[0].reason
 
 
@@ -287,7 +286,7 @@ def test_tensorflow_style_loop_becomes_a_scan(evaluate, applied):
             in_limit = Less(i, size)
             go_on = And(in_time, in_limit) }> }""")
     x = np.float32([1, 2, 4, 8])
-    assert evaluate(applied(rules.loop_to_scan, model), x=x).tolist() == [1, 3, 7, 15]
+    assert evaluate(applied("loop_to_scan", model), x=x).tolist() == [1, 3, 7, 15]
 
 
 def test_ragged_loop_blocks_openvino_although_it_loads():
@@ -302,7 +301,7 @@ def test_split_and_join(evaluate, applied, split, join, keep, stack):
         rows = SplitToSequence <axis = {split}, keepdims = {keep:d}> (x)
         y = ConcatFromSequence <axis = {join % rank}, new_axis = {stack:d}> (rows) }}""")
     x = np.arange(24, dtype=np.float32).reshape(2, 4, 3)
-    assert np.array_equal(evaluate(applied(rules.sequences, model), x=x), evaluate(model, x=x))
+    assert np.array_equal(evaluate(applied("sequences", model), x=x), evaluate(model, x=x))
 
 
 @given(st.integers(-3, 3), st.integers(-4, 3), st.integers(-3, 2))
@@ -317,11 +316,11 @@ def test_list_operations(evaluate, applied, insert, erase, read):
         all = ConcatFromSequence <axis = 0> (fewer)
         y = Concat <axis = 0> (one, all) }}""")
     x = np.arange(7, dtype=np.float32)
-    assert np.array_equal(evaluate(applied(rules.sequences, model), x=x), evaluate(model, x=x))
+    assert np.array_equal(evaluate(applied("sequences", model), x=x), evaluate(model, x=x))
 
 
 def test_sequence_of_unknown_length_is_declined():
     model = parse("""g (float[N] x) => (float[] y) <int64 zero = {0}, int64 three = {3}> {
         pieces = SplitToSequence(x, three)
         y = SequenceAt(pieces, zero) }""")
-    assert "fix_inputs" in rules.sequences(model).remaining[0].reason
+    assert "fix_inputs" in ax.apply_rules(model, "sequences").remaining[0].reason

@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import audionnx as ax
-from audionnx.rewrite import rules
 from helpers import parse
 
 LENGTHS = st.integers(4, 12)
@@ -55,7 +54,7 @@ FOR_TRACT = {
 @pytest.mark.parametrize("name", FOR_TRACT)
 def test_rule_keeps_the_result_and_suits_tract(evaluate, applied, name):
     model = graph(FOR_TRACT[name])
-    rewritten = applied(getattr(rules, name), model)
+    rewritten = applied(name, model)
 
     @given(LENGTHS)
     def check(length):
@@ -91,7 +90,7 @@ NEAR_MISSES = {
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_near_miss_is_left_alone(name):
-    result = getattr(rules, name)(graph(NEAR_MISSES[name]))
+    result = ax.apply_rules(graph(NEAR_MISSES[name]), name)
     assert not result.applied and not result.remaining
 
 
@@ -102,7 +101,7 @@ def test_dynamic_pad(evaluate, applied, length, mode, less, data):
         pads = Concat <axis = 0> (zero, before, zero, after) fill = Constant <value_float = 7.0> ()
         y = Pad <mode = "{mode}"> (x, pads, fill)""")
     x = ramp(2, length)
-    found = evaluate(applied(rules.dynamic_pad, model), "tract", x=x)
+    found = evaluate(applied("dynamic_pad", model), "tract", x=x)
     assert np.array_equal(found, evaluate(model, x=x))
 
 
@@ -110,13 +109,13 @@ def test_dynamic_pad(evaluate, applied, length, mode, less, data):
 def test_dynamic_slice(evaluate, applied, length, first, last):
     model = graph("y = Slice(x, a, b, one)", "float[2, N] x, int64[1] a, int64[1] b")
     x = ramp(2, length)
-    found = evaluate(applied(rules.dynamic_slice, model), x=x, a=[first], b=[last])
+    found = evaluate(applied("dynamic_slice", model), x=x, a=[first], b=[last])
     assert np.array_equal(found, x[:, first:last])
 
 
 @given(LENGTHS)
 def test_integer_outputs(evaluate, applied, length):
-    model = applied(rules.integer_outputs, graph("y = Cast <to = 7> (x)", result="int64[]"))
+    model = applied("integer_outputs", graph("y = Cast <to = 7> (x)", result="int64[]"))
     found = evaluate(model, "tract", x=ramp(2, length))
     assert found.dtype == np.int64 and np.array_equal(found, ramp(2, length))
 
@@ -125,44 +124,46 @@ def test_integer_outputs(evaluate, applied, length):
 def test_index_types(evaluate, applied, length, row):
     model = graph(f"i = {ints(row, kind='int32')} y = GatherND(x, i)")
     x = ramp(2, length)
-    assert np.array_equal(evaluate(applied(rules.index_types, model), x=x), x[row])
+    assert np.array_equal(evaluate(applied("index_types", model), x=x), x[row])
 
 
 @given(LENGTHS, st.integers(-3, 20))
 def test_repeated_axes(evaluate, applied, length, end):
     nodes = f"zeros = {ints(0, 0)} ends = {ints(10**9, end)} y = Slice(x, zeros, ends, zeros)"
-    found = evaluate(applied(rules.repeated_axes, graph(nodes, "float[N] x")), x=ramp(length))
+    found = evaluate(applied("repeated_axes", graph(nodes, "float[N] x")), x=ramp(length))
     assert np.array_equal(found, ramp(length)[:end])
 
 
 @given(st.integers(0, 40), st.integers(1, 9))
 def test_ceil_division(evaluate, applied, length, hop):
     model = graph(f"hop = {ints(hop)} a = Neg(n) b = Div(a, hop) y = Neg(b)", result="int64[]")
-    assert evaluate(applied(rules.ceil_division, model), x=ramp(2, length)) == -(-length // hop)
+    assert evaluate(applied("ceil_division", model), x=ramp(2, length)) == -(-length // hop)
 
 
 def test_ceil_division_of_data_is_declined():
     model = graph("a = Neg(x) b = Div(a, one) y = Neg(b)", "int64[3] x", "int64[]")
-    assert "divide a length" in rules.ceil_division(model).remaining[0].reason
+    assert "divide a length" in ax.apply_rules(model, "ceil_division").remaining[0].reason
 
 
 @given(LENGTHS)
 def test_float64(evaluate, applied, length):
     model = graph("y = Tan(x)", "double[2, N] x", "double[]")
     x = ramp(2, length, dtype=np.float64)
-    found = evaluate(applied(rules.float64, model), x=x)
+    found = evaluate(applied("float64", model), x=x)
     assert found.dtype == np.float64 and ax.snr(np.tan(x), found) > 100
 
 
 @given(st.lists(st.integers(1, 3), min_size=1, max_size=4), st.sampled_from([9, 17]))
 def test_squeeze_axes(evaluate, applied, shape, opset):
     model = parse(f"g (float{shape} x) => (float[] y) {{ y = Squeeze(x) }}", opset)
-    found = evaluate(applied(rules.squeeze_axes, model), "tract", x=ramp(*shape))
+    found = evaluate(applied("squeeze_axes", model), "tract", x=ramp(*shape))
     assert np.array_equal(found, ramp(*shape).squeeze())
 
 
 def test_a_bare_squeeze_of_a_dynamic_size_is_declined():
-    assert "fix_inputs" in rules.squeeze_axes(graph("y = Squeeze(x)")).remaining[0].reason
+    assert (
+        "fix_inputs" in ax.apply_rules(graph("y = Squeeze(x)"), "squeeze_axes").remaining[0].reason
+    )
 
 
 @given(st.integers(1, 9), st.integers(-7, -2))
@@ -170,7 +171,7 @@ def test_slice_from_end(evaluate, applied, length, back):
     model = graph(f"back = {ints(back)} end = {ints(2**63 - 1)} y = Slice(x, back, end, one)")
     x = ramp(2, length)
     for runtime in ("onnxruntime", "tract"):
-        found = evaluate(applied(rules.slice_from_end, model), runtime, x=x)
+        found = evaluate(applied("slice_from_end", model), runtime, x=x)
         assert np.array_equal(found, x[:, back:])
 
 
@@ -202,14 +203,12 @@ def test_scatter_reduction(evaluate, applied, indexed, row, layout, is_dynamic, 
     expected = x.copy()
     np.add.at(expected, tuple(np.moveaxis(i, -1, 0)), u)
     for runtime in ("onnxruntime", "tract", "openvino"):
-        found = evaluate(applied(rules.scatter_reduction, model), runtime, x=x, i=i, u=u)
+        found = evaluate(applied("scatter_reduction", model), runtime, x=x, i=i, u=u)
         assert np.array_equal(found, expected), runtime
 
 
 def test_a_scatter_out_of_range_does_not_spill_into_the_next_row(applied):
-    model = applied(
-        rules.scatter_reduction, scatter_add("float[3, 2] x, int64[1, 2] i, float[1] u")
-    )
+    model = applied("scatter_reduction", scatter_add("float[3, 2] x, int64[1, 2] i, float[1] u"))
     with pytest.raises(ax.RuntimeFailure, match="out of data bounds"):
         ax.run(model, {"x": ramp(3, 2), "i": np.array([[0, 2]]), "u": ramp(1)})
 
@@ -238,13 +237,13 @@ def convolution(operator, kernel, attributes, length="N"):
 def test_auto_pad(evaluate, applied, operator, mode, kernel, stride, length):
     model = convolution(operator, kernel, f'auto_pad = "{mode}", strides = [{stride}]', length)
     x = ramp(1, 1, length)
-    found = evaluate(applied(rules.auto_pad, model), "tract", x=x)
+    found = evaluate(applied("auto_pad", model), "tract", x=x)
     assert np.array_equal(found, evaluate(model, x=x))
 
 
 def test_auto_pad_with_a_stride_needs_a_fixed_length():
     model = convolution("Conv", 3, 'auto_pad = "SAME_UPPER", strides = [2]')
-    assert "fix_inputs" in rules.auto_pad(model).remaining[0].reason
+    assert "fix_inputs" in ax.apply_rules(model, "auto_pad").remaining[0].reason
 
 
 @given(st.integers(2, 6), LENGTHS)
@@ -253,6 +252,8 @@ def test_transposed_padding_crops_as_tensorflow_does(evaluate, applied, kernel, 
     spaced = np.zeros(2 * length - 1)
     spaced[::2] = ramp(length)
     expected = np.convolve(spaced, ramp(kernel))[(kernel - 2) // 2 :][: 2 * length]
-    found = evaluate(applied(rules.transposed_padding, model), x=ramp(1, 1, length))
+    found = evaluate(applied("transposed_padding", model), x=ramp(1, 1, length))
     assert np.array_equal(found[0, 0], expected)
-    assert not rules.transposed_padding(convolution("ConvTranspose", 3, "pads = [1, 1]")).applied
+    assert not ax.apply_rules(
+        convolution("ConvTranspose", 3, "pads = [1, 1]"), "transposed_padding"
+    ).applied

@@ -62,7 +62,7 @@ def test_changed_result_is_never_a_success(monkeypatch):
     def careless(op, node):
         return op.Abs(node.inputs[0])
 
-    monkeypatch.setitem(plan.PLANS, "tract", ([careless], []))
+    monkeypatch.setattr(plan, "rules_for", lambda *_: [careless])
     # tract refuses the stale shape, so there is no falling back on the original.
     stale = parse("g (float[3] x) => (float[3] y) <float[7] a> { a = Relu(x) y = Neg(a) }")
     result = ax.rewrite(stale, "tract", X)
@@ -181,6 +181,6 @@ def test_a_model_that_worked_is_not_broken(monkeypatch):
         """Wrong on purpose."""
         return op.Abs(node.inputs[0])
 
-    monkeypatch.setitem(plan.PLANS, "openvino", ([breaks], []))
+    monkeypatch.setattr(plan, "rules_for", lambda *_: [breaks])
     result = ax.rewrite(negate(), "openvino", X)
     assert result.verified and not result.applied and result.model == negate()

@@ -149,7 +149,7 @@ def test_a_fixed_cache_of_symbolic_length_does_not_start_empty_without_a_word():
          int64[1] axis = {2}> {
         all = Concat <axis = 2> (cache, x)  y = Conv(all, w)
         cache_next = Slice(all, start, end, axis) }""")
-    with pytest.warns(UserWarning, match="starts empty.*initial="):
+    with pytest.raises(ax.InputError, match=r"how it starts.*initial="):
         ax.Stream(model)
     stream = ax.Stream(model, initial={"cache": [[[0, 0]]]})
     assert stream.step({"x": [[[1, 1, 1, 1]]]})["y"].ravel().tolist() == [3, 5, 6, 6]

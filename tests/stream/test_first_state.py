@@ -20,20 +20,20 @@ def test_a_growing_cache_starts_empty():
     assert ax.check_loop(model, CHUNKS, [1.5, 2.5, 3.5], state={"past": "present"}).ok
 
 
-def test_a_guessed_size_that_changes_warns_and_initial_cures_it():
+def test_a_guessed_size_that_changes_is_refused_and_initial_cures_it():
     model = parse(
         MEAN_SO_FAR.replace("present = ", "a = Abs(past) present = ").replace("PAST", "a")
     )
     settings = {"state": {"past": "present"}}
-    with pytest.warns(UserWarning, match="initial="):
+    with pytest.raises(ax.InputError, match="initial="):
         ax.Stream(model, **settings).step({"x": CHUNKS[0]})
     empty = {"past": np.zeros((1, 0), np.float32)}
     assert ax.check_loop(model, CHUNKS, [1.5, 2.5, 3.5], initial=empty, **settings).ok
 
 
-def test_a_recurrent_layer_with_no_state_input_warns():
+def test_a_recurrent_layer_with_no_state_input_is_refused():
     text = "(float[T, 1, 2] x) => (float[] y) { y = GRU <hidden_size = 3> (x, w, r) }"
-    with pytest.warns(UserWarning, match="forgets everything"):
+    with pytest.raises(ax.InputError, match=r"forget everything.*make_streaming"):
         ax.Stream(build(text, w=(1, 9, 2), r=(1, 9, 3)))
 
 

@@ -39,7 +39,7 @@ def test_nan_is_never_passed_over_in_silence():
     model = parse("g (float[N] x) => (float[N] y, int64[1] n) { y = Sqrt(x)  n = Shape(x) }")
     assert ax.rewrite(model, "openvino", {"x": -abs(NOISE.ravel())}).check.undecided
     result = ax.repair(model, "openvino", {"x": NOISE.ravel()})
-    assert result.undecided and "of 'y' is NaN" in str(result)
+    assert not result.verified and "of 'y' is NaN" in str(result)
 
 
 def test_a_dynamic_axis_that_takes_one_size_is_reported():

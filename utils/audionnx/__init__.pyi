@@ -25,6 +25,7 @@ from .graph.load import load_model as load_model
 from .graph.load import save_model as save_model
 from .graph.split import split_decoder as split_decoder
 from .graph.state import find_state as find_state
+from .graph.text import parse_model as parse_model
 from .metrics import si_sdr as si_sdr
 from .metrics import snr as snr
 from .ports.checker import check_port as check_port
@@ -33,6 +34,7 @@ from .ports.vectors import load_vectors as load_vectors
 from .ports.vectors import record_vectors as record_vectors
 from .repair.procedure import repair as repair
 from .rewrite.plan import rewrite as rewrite
+from .rewrite.sweep import apply_rules as apply_rules
 from .runtimes.protocol import RUNTIMES as RUNTIMES
 from .runtimes.run import run as run
 from .runtimes.trials import Setup as Setup

@@ -1,6 +1,7 @@
 """Keep two threads out of one stream."""
 
 import threading
+from typing import NoReturn
 
 from audionnx.errors import InputError
 
@@ -25,4 +26,16 @@ class OneCaller:
         self.lock.release()
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
-        return OneCaller, (self._what,)  # a lock cannot be copied, and a copy needs its own
+        return OneCaller, (self._what,)  # a lock cannot be pickled
+
+
+class NoCopies:
+    """A copy of a live stream would share its buffers, so that each spoiled the other's state."""
+
+    def __copy__(self, *_: object) -> NoReturn:
+        raise InputError(
+            f"A {type(self).__name__} cannot be copied.",
+            advice="Make another, and give it this one's state with restore(snapshot()).",
+        )
+
+    __deepcopy__ = __copy__

@@ -10,7 +10,7 @@ from audionnx.compare.runtimes import SetupLike, as_setups
 from audionnx.errors import InputError
 from audionnx.graph.load import ModelLike, as_model
 from audionnx.graph.nodes import node_name, operator
-from audionnx.graph.signature import Feeds, model_feeds
+from audionnx.graph.signature import Arrays, Feeds, model_feeds
 from audionnx.progress import progress
 from audionnx.report import Block, Field, Report
 from audionnx.runtimes.messages import parse
@@ -140,5 +140,15 @@ class _Probe:
             raise InputError(f"Cannot tell where they part. {verdict.reason}")
         for name, found in verdict.outputs.items():
             if not found.agree:
-                return Parting("", None, name, f"{found.problem} in {second}")
+                return Parting(
+                    "", None, name, f"{found.problem} in {self._blame(part, trial, got)}"
+                )
         return None
+
+    def _blame(self, part: Part, trial: Trial, got: Arrays) -> str:
+        """The first runtime may be the wrong one, as ONNX Runtime is on some quantized weights."""
+        first, second = self._setups
+        with Judge(part.model, trial, outputs=got, equal_nan=True) as judge:
+            if not self._other and judge.assess(Outcome([got]), second, part.model).matches:
+                return f"{first}, which is the one that is wrong there"
+        return str(second)

@@ -16,7 +16,7 @@ from audionnx.graph.feeds import is_rate
 from audionnx.graph.fold import fold
 from audionnx.graph.load import ModelLike, as_model
 from audionnx.graph.marks import mark_rate, mark_source
-from audionnx.graph.nodes import RECURRENT, attribute, constant, node_name, operator
+from audionnx.graph.nodes import POOLS, RECURRENT, attribute, constant, node_name, operator
 from audionnx.graph.signature import (
     Dimension,
     Feeds,
@@ -54,6 +54,10 @@ def fix_inputs(
         raise InputError(f"shapes and values must be dicts by input name: {list(specs)}.")
     shapes, values = dict(shapes or {}), dict(values or {})
     check_names([*shapes, *values], specs)
+    for name in [*shapes, *values]:
+        if specs[name].kind != "tensor":
+            problem = f"Input {name!r} is a {specs[name].kind}, and only a tensor can be fixed."
+            raise InputError(problem, name, advice="Leave it out, and feed it on each call.")
     constants = {name: specs[name].accept(value) for name, value in values.items()}
     for name in shapes.keys() & constants.keys():
         _with_shape(specs[name], shapes[name]).check_shape(constants[name].shape)
@@ -160,6 +164,8 @@ def _impossible_shape(model: ir.Model) -> str | None:
     for node in model.graph:
         if problem := _misfit(node):
             return f"{problem} at the {node.op_type} node {node_name(node)!r}"
+    if any(operator(node) in POOLS and attribute(node, "ceil_mode") for node in model.graph):
+        return None  # before opset 22, ONNX's inference counts a window that every runtime drops
     try:
         onnx.shape_inference.infer_shapes(serialised(model), strict_mode=True)
     except onnx.shape_inference.InferenceError as error:

@@ -60,7 +60,10 @@ def fold(model: ir.Model, *, everything: bool = False) -> None:
         if model.functions:
             passes.InlinePass()(model)
         model.graph.sort()
+        declared = {v: v.shape and v.shape.copy() for g in model.graphs() for v in g.inputs}
         _fold_graph(model.graph, Analysis(model, symbolic=False), everything)
+        for value, shape in declared.items():  # the analysis has made up names for unnamed axes
+            value.shape = shape
         remove_unused(model.graph)
         for node in model.graph.all_nodes():
             node.name = node_name(node)  # or the next pass invents one that the user cannot find

@@ -27,6 +27,18 @@ ELEMENTWISE = frozenset(
 )
 RECURRENT = ("LSTM", "GRU", "RNN")
 POOLS = ("AveragePool", "LpPool", "MaxPool")
+# Operators that multiply by 8-bit weights: the position of each weight, and of its zero point.
+INTEGER_WEIGHTS = {
+    "ConvInteger": [(1, 3)],
+    "MatMulInteger": [(1, 3)],
+    "QLinearConv": [(3, 5)],
+    "QLinearMatMul": [(3, 5)],
+    "com.microsoft::DynamicQuantizeLSTM": [(1, 9), (2, 11)],
+    "com.microsoft::DynamicQuantizeMatMul": [(1, 3)],
+    "com.microsoft::MatMulIntegerToFloat": [(1, 5)],
+    "com.microsoft::QAttention": [(1, 7)],
+    "com.microsoft::QGemm": [(3, 5)],
+}
 RANDOM = frozenset(
     "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()
 )

@@ -1,3 +1,3 @@
 from .plan import rewrite as rewrite
 from .result import Rewritten as Rewritten
-from .rule import apply_rules as apply_rules
+from .sweep import apply_rules as apply_rules

@@ -22,6 +22,7 @@ _WERE_ATTRIBUTES = {
     "Squeeze": (13, ["axes"]),
     "Unsqueeze": (13, ["axes"]),
     "ReduceSum": (13, ["axes"]),
+    "ReduceMax": (18, ["axes"]),
 }
 _SAME_TYPE = {"Add", "Sub", "Mul", "Div", "MatMul", "Conv", "Less", "Greater", "Range", "Equal"}
 

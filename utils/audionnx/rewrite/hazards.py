@@ -1,180 +1,103 @@
-"""Constructs that a runtime is known to run wrongly, with no error. The tests reproduce each."""
+"""Find the nodes that a runtime is known to get wrong, and keep them out of a stream."""
 
-import math
-import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterator
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from audionnx.errors import logged
+from audionnx.errors import InputError
 from audionnx.graph.analysis import Analysis
-from audionnx.graph.edit import editable, quiet_libraries
-from audionnx.graph.nodes import (
-    POOLS,
-    RECURRENT,
-    attribute,
-    constant,
-    inputs,
-    is_wide,
-    made_by,
-    node_name,
-    operator,
-)
-from audionnx.graph.walk import all_nodes, all_tensors
-from audionnx.rewrite import rules
+from audionnx.graph.edit import editable, quiet_libraries, serialised
+from audionnx.graph.nodes import MOVES, node_name, operator
+from audionnx.graph.walk import all_nodes
+from audionnx.rewrite.builder import FLOAT, Builder
 from audionnx.rewrite.result import Blocker
-from audionnx.rewrite.rule import Rule
-from audionnx.rewrite.rules.quantized import feeds_a_softmax
-from audionnx.rewrite.rules.recurrent import has_other_settings, has_peepholes, has_ragged_lengths
+from audionnx.rewrite.rule import OPENVINO, Fault, faults_of
+from audionnx.rewrite.sweep import MADE, apply_rules
 from audionnx.tracing.tracer import inlined
 
 
-@dataclass(frozen=True)
-class Hazard:
-    """`cure` is the rule that removes it, if there is one."""
-
-    runtime: str
-    operators: tuple[str, ...]
-    what: str
-    applies: Callable[[ir.Node], object]
-    cure: Rule | None = None
-
-    def at(self, node: ir.Node) -> Blocker:
-        return Blocker(
-            node_name(node), operator(node), f"{self.runtime} {self.what}, with no error"
-        )
-
-
-def _is_dilated_same(node: ir.Node) -> bool:
-    return (
-        "SAME" in attribute(node, "auto_pad", "")
-        and math.prod(attribute(node, "dilations", [])) > 1
-    )
-
-
-def _appends_to_a_started_list(node: ir.Node) -> bool:
-    return any(made_by(value, "SequenceConstruct", "SequenceInsert") for value in node.inputs)
-
-
-def _has_default_axis(node: ir.Node) -> bool:
-    signal, _, axis = inputs(node, 3)
-    is_new = node.graph is not None and node.graph.opset_imports.get("", 20) >= 20
-    return is_new and axis is None and (signal.shape is None or len(signal.shape) > 3)
-
-
-def _has_wide_constant(node: ir.Node) -> bool:
-    stored = (constant(value) for value in node.inputs if value is not None)
-    integers = [array for array in stored if array is not None and array.dtype.kind in "iu"]
-    return any(not np.array_equal(array, array.astype(np.int32)) for array in integers)
-
-
-HAZARDS = [
-    Hazard(
-        "onnxruntime",
-        POOLS,
-        "ignores a pool's dilation when it pads to SAME",
-        _is_dilated_same,
-        rules.auto_pad,
-    ),
-    Hazard(
-        "tract",
-        RECURRENT,
-        "runs a reverse layer forwards",
-        lambda node: attribute(node, "direction") == "reverse",
-        rules.reverse_direction,
-    ),
-    Hazard(
-        "tract",
-        RECURRENT,
-        "ignores a layer's clip, activations and input_forget",
-        has_other_settings,
-        rules.unusual_cell,
-    ),
-    Hazard(
-        "openvino",
-        RECURRENT,
-        "ignores sequence_lens when time is dynamic",
-        has_ragged_lengths,
-        rules.unusual_cell,
-    ),
-    Hazard(
-        "openvino",
-        ("LSTM",),
-        "ignores input_forget",
-        lambda node: attribute(node, "input_forget"),
-        rules.unusual_cell,
-    ),
-    Hazard(
-        "tract",
-        ("DequantizeLinear",),
-        "turns a quantized Softmax into a constant",
-        feeds_a_softmax,
-        rules.dequantize,
-    ),
-    Hazard("tract", ("DFT",), "takes the wrong default axis", _has_default_axis, rules.defaults),
-    Hazard("tract", ("GlobalLpPool",), "divides this pool by its size", bool),
-    Hazard(
-        "openvino",
-        ("Add", "Sub", "Mul", "Div", "Mod"),
-        "computes int64 in 32 bits, which this node's constant does not fit",
-        _has_wide_constant,
-    ),
-    Hazard("openvino", ("LSTM",), "ignores peepholes", has_peepholes, rules.unusual_cell),
-    Hazard(
-        "openvino",
-        POOLS,
-        "misreads a pool's last window under ceil_mode",
-        lambda node: attribute(node, "ceil_mode"),
-        rules.ceil_mode,
-    ),
-    Hazard("openvino", ("DFT",), "gets the shape or the axis of a DFT wrong", bool, rules.dft),
-    Hazard(
-        "openvino",
-        ("Loop",),
-        "drops the first items of a Loop's list",
-        _appends_to_a_started_list,
-        rules.loop_to_scan,
-    ),
-    Hazard(
-        "openvino",
-        ("Resize",),
-        "ignores antialias and keep_aspect_ratio_policy",
-        lambda node: (
-            attribute(node, "antialias")
-            or attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch"
-        ),
-    ),
-]
-
-
-def hazards_in(model: onnx.ModelProto, runtime: str) -> Iterator[tuple[Hazard, Blocker]]:
+def hazards_in(model: onnx.ModelProto, runtime: str) -> Iterator[tuple[Fault, Blocker]]:
     """Each node that `runtime` is known to get wrong."""
-    known = [hazard for hazard in HAZARDS if hazard.runtime == runtime]
-    if not any(map(is_wide, all_tensors(model))):  # nearly every model has such operators
-        known = [hazard for hazard in known if hazard.applies is not _has_wide_constant]
-    suspects = {name for hazard in known for name in hazard.operators}
-    if not any(operator(node) in suspects for node in all_nodes(model)):
+    present = set(map(operator, all_nodes(model)))
+    known = [fault for fault in faults_of(runtime) if present.intersection(fault.operators)]
+    if not known:
         return
+    for node in _with_types(model).graph.all_nodes():
+        for fault in known:
+            if operator(node) in fault.operators and fault.when(node):
+                name = node_name(node).partition(MADE)[0]
+                yield fault, Blocker(name, operator(node), f"{runtime} {fault.what}, with no error")
+
+
+def cured(model: onnx.ModelProto, runtime: str) -> onnx.ModelProto:
+    """The model with every known fault of `runtime` removed. Raises `InputError` if one stays."""
+    found = list(hazards_in(model, runtime))
+    if found:
+        cures = dict.fromkeys(fault.cure for fault, _ in found if fault.cure)
+        model = apply_rules(model, list(cures)).model
+        found = list(hazards_in(model, runtime))
+    if found:
+        raise _refusal(found[0][1])
+    return model
+
+
+def with_integers_watched(model: onnx.ModelProto, output: str) -> onnx.ModelProto:
+    """For OpenVINO: a copy whose extra `output` reaches 1 when a count is too large to be right.
+
+    OpenVINO adds and multiplies integers in 32 bits, and does all else with them in float32. That
+    is exact below 2^24, which a count of samples passes after 17.5 minutes. It has no float64 at
+    all, so a clock that is kept in float64 is refused.
+    """
+    edited = _with_types(model)
+    # A size is small, and a float32 signal loses nothing. Only the other inputs can grow.
+    counts = {v for v in edited.graph.inputs if v.dtype not in (FLOAT, ir.DataType.FLOAT16)}
+    op, shares = (
+        Builder(Analysis(edited, symbolic=False), (f"{output}_{i}" for i in itertools.count())),
+        [],
+    )
+    for node in edited.graph.all_nodes():
+        if operator(node) in ("Shape", "Size") or not counts.intersection(node.inputs):
+            continue
+        counts.update(v for v in node.outputs if v.dtype not in (FLOAT, ir.DataType.FLOAT16))
+        if operator(node) in MOVES | {"Cast"}:
+            continue
+        if any(value.dtype == ir.DataType.DOUBLE for value in node.outputs):
+            reason = f"{OPENVINO} computes float64 in float32, with no error"
+            raise _refusal(Blocker(node_name(node), operator(node), reason))
+        operands = [
+            v for v in node.inputs if v and v.dtype in (ir.DataType.INT32, ir.DataType.INT64)
+        ]
+        if node.graph is not edited.graph or not counts.intersection(operands):
+            continue
+        if operator(node) in ("Add", "Sub", "Mul"):  # done in float32 too, which cannot wrap
+            watched, limit = op.copy(node, [op.cast(v, FLOAT) for v in operands]), 2**31
+        else:
+            watched, limit = [op.cast(v, FLOAT) for v in operands if v in counts], 2**24
+        for value in watched:
+            flat = op.Concat(op.Reshape(value, [-1]), op.value(np.zeros(1), FLOAT), axis=0)
+            shares.append(op.Div(op.ReduceMax(op.Abs(flat)), limit))
+    if not shares:
+        return model
+    largest = op.ReduceMax(op.Concat(*shares, axis=0))
+    largest.name, largest.type = output, ir.TensorType(FLOAT)
+    edited.graph.extend(op.nodes)
+    edited.graph.outputs.append(largest)
+    return serialised(edited)
+
+
+def _with_types(model: onnx.ModelProto) -> ir.Model:
     edited = editable(inlined(model))
     with quiet_libraries():
         edited.graph.sort()
         Analysis(edited, symbolic=False).infer_all()
-    for node in edited.graph.all_nodes():
-        for hazard in known:
-            if operator(node) in hazard.operators and hazard.applies(node):
-                yield hazard, hazard.at(node)
+    return edited
 
 
-def warn_of_hazards(model: onnx.ModelProto, runtime: str) -> None:
-    found: dict[Hazard, Blocker] = {}
-    with logged("The model was not searched for hazards", Exception):
-        found = dict(reversed(list(hazards_in(model, runtime))))
-    for blocker in found.values():
-        warnings.warn(
-            f"The {blocker.operator} node {blocker.node!r} may give wrong results: "
-            f"{blocker.reason}. Use audionnx.repair(model, {runtime!r}, feeds) first.",
-            stacklevel=3,
-        )
+def _refusal(blocker: Blocker) -> InputError:
+    return InputError(
+        f"The {blocker.operator} node {blocker.node!r} would give wrong results: {blocker.reason}.",
+        advice="No rule removes that from this model. Use another runtime.",
+    )

@@ -13,12 +13,12 @@ from audionnx.graph.load import ModelLike, as_model
 from audionnx.graph.marks import mark_source
 from audionnx.graph.nodes import default_opset, node_name, operator
 from audionnx.graph.walk import all_nodes
-from audionnx.rewrite import rules
 from audionnx.rewrite.hazards import hazards_in
 from audionnx.rewrite.opsets.lowering import check_opset, lower
 from audionnx.rewrite.result import Applied, Blocker, Check, Rewritten
-from audionnx.rewrite.rule import Rule, apply_rules
+from audionnx.rewrite.rule import Rule, rules_for, table
 from audionnx.rewrite.rules.fourier.complex_pairs import is_leftover
+from audionnx.rewrite.sweep import apply_rules
 from audionnx.rewrite.whole_model import clear_shapes, fold_constants, join_axes
 from audionnx.runtimes.messages import named_nodes
 from audionnx.runtimes.process import reusing_workers
@@ -30,50 +30,6 @@ from audionnx.verify.judge import Judge
 logger = logging.getLogger(__name__)
 
 Step = Callable[[onnx.ModelProto], Rewritten]
-
-_EVERYWHERE = [rules.repeated_axes, rules.complex_pairs, rules.index_types, rules.stft, rules.dft]
-_EVERYWHERE += [rules.scatter_reduction, rules.batch_first]
-_QUIRKS = [rules.ranks, rules.defaults, rules.auto_pad, rules.squeeze_axes, rules.pad_modes]
-_LOOPS = [rules.sequences, rules.duration_expansion]
-_RARER = [
-    rules.ceil_mode,
-    rules.reverse_direction,
-    rules.boolean_where,
-    rules.negative_indices,
-    rules.unusual_cell,
-]
-# These change what a file computes, to what TensorFlow computes.
-_CONVERTER_FAULTS = [rules.ceil_division, rules.transposed_padding]
-_ONLY_IN_ONNX_RUNTIME = [rules.col2im, rules.quantized_lstm]
-_TRACT_GAPS = [rules.loop_to_scan, rules.mixed_power, rules.random_like, rules.explicit_state]
-_TRACT_SIZES = [
-    *(rules.integer_data, rules.dynamic_pad, rules.dynamic_reshape, rules.dynamic_expand),
-    *(rules.dynamic_slice, rules.slice_from_end, rules.shape_arithmetic, rules.shared_range),
-]
-# For each target: the rules that it gets first, and those for when that is not enough.
-# It also gets first the cure for each of its hazards that the model holds.
-PLANS: dict[str, tuple[list[Rule], list[Rule]]] = {
-    "onnxruntime": (
-        [*_EVERYWHERE, rules.float64, rules.boolean_where],
-        [*_QUIRKS, *_LOOPS, rules.ceil_mode, rules.unsigned_weights],
-    ),
-    "tract": (
-        [*_EVERYWHERE, *_QUIRKS, *_LOOPS, *_ONLY_IN_ONNX_RUNTIME, *_TRACT_GAPS],
-        [*_TRACT_SIZES, *_RARER, rules.unit_stride, rules.float64, rules.integer_outputs],
-    ),
-    # OpenVINO runs a Loop of fixed size rightly, and some Scans wrongly.
-    "openvino": (
-        [*_EVERYWHERE, *_QUIRKS, *_LOOPS, *_ONLY_IN_ONNX_RUNTIME],
-        [*_RARER, rules.loop_to_scan, rules.scalar_condition],
-    ),
-}
-# Rules to go without if their result fails. A model can magnify the transforms' new rounding,
-# and only ONNX Runtime's ScatterND races.
-_OPTIONAL = {
-    "onnxruntime": [rules.stft, rules.dft],
-    "tract": [rules.scatter_reduction],
-    "openvino": [rules.scatter_reduction],
-}
 
 
 @reusing_workers()
@@ -158,7 +114,12 @@ def rewritten(
 
 def check(model: onnx.ModelProto, target: str, judge: Judge | None) -> Check:
     if judge is not None:
-        return Check.of(judge.verdict(model, target))
+        found = Check.of(judge.verdict(model, target))
+        if found.verdict == "matches":
+            for _, blocker in hazards_in(model, check_runtime(target)):
+                doubt = f"It agreed on what was tried, but at {blocker.node!r} {blocker.reason}."
+                return dataclasses.replace(found, verdict="undecided", detail=doubt)
+        return found
     if failure := attempt(model, Trial("nothing", []), target).failure:
         return Check.of_failure(failure)
     advice = "Pass feeds to compare its outputs with the original's."
@@ -167,9 +128,11 @@ def check(model: onnx.ModelProto, target: str, judge: Judge | None) -> Check:
 
 def _candidates(original: onnx.ModelProto, target: str, is_run: bool) -> Iterator[Rewritten]:
     """Versions of the model to try in the target, each with more rules than the last."""
-    first_rules, if_needed = PLANS[target]
+    first_rules, if_needed = rules_for(target, "first"), rules_for(target, "later")
     if any(map(is_leftover, all_nodes(original))):
-        first_rules = _CONVERTER_FAULTS + first_rules  # such a file has no meaning but TensorFlow's
+        first_rules = (
+            _tensorflow_rules() + first_rules
+        )  # such a file has no meaning but TensorFlow's
     start = Rewritten(copy_of(original), [], [])
     with _editing(start):
         cures = [hazard.cure for hazard, _ in hazards_in(original, target) if hazard.cure]
@@ -180,15 +143,25 @@ def _candidates(original: onnx.ModelProto, target: str, is_run: bool) -> Iterato
         if not is_run:  # tract may load what it then cannot run, and no run will show it
             yield _then(first, _sweep(if_needed))
     yield first
-    if any(change.rule == rule.name for change in first.applied for rule in _OPTIONAL[target]):
-        yield _then(start, _sweep([rule for rule in first_rules if rule not in _OPTIONAL[target]]))
+    optional = [rule for rule in first_rules if target in rule.optional]
+    if {change.rule for change in first.applied} & {rule.name for rule in optional}:
+        yield _then(start, _sweep([rule for rule in first_rules if rule not in optional]))
+
     later = _then(first, clear_shapes)
     if target == "tract":
         yield (later := _then(later, join_axes))
     if not any(operator(node) == "If" for node in all_nodes(later.model)):
         yield _then(later, _sweep(if_needed))
     yield (later := _then(later, fold_constants, _sweep(first_rules)))
-    yield _then(later, *[join_axes] * (target == "tract"), _sweep(if_needed))
+    if target == "tract":
+        later = _then(later, join_axes)
+    yield (later := _then(later, _sweep(if_needed)))
+    if last_resorts := rules_for(target, "last"):
+        yield _then(later, _sweep(last_resorts), _sweep(first_rules))
+
+
+def _tensorflow_rules() -> list[Rule]:
+    return [rule for rule in table().values() if rule.follows_tensorflow]
 
 
 def _lowered(earlier: Rewritten, opset: int, target: str) -> Rewritten:
@@ -253,16 +226,9 @@ def _report(result: Rewritten, original: onnx.ModelProto, target: str) -> Rewrit
         remaining = result.remaining
     if not result.verified:
         remaining = [*_silent_risks(result, target), *remaining]
-    if target == "onnxruntime":  # a race may spare the one run that was checked
-        notes += [
-            f"{b.node!r} was left as it is, because {b.reason}. If its indices repeat, give "
-            "ONNX Runtime one thread, or it will now and then lose an update."
-            for b in result.remaining
-            if b.operator == "ScatterND" and b not in remaining
-        ]
     if "tf2onnx" in original.producer_name:
         corrected = {change.rule for change in result.applied}
-        uncorrected = [rule for rule in _CONVERTER_FAULTS if rule.name not in corrected]
+        uncorrected = [rule for rule in _tensorflow_rules() if rule.name not in corrected]
         for fault in _then(Rewritten(original, [], []), _sweep(uncorrected)).applied:
             notes.append(
                 f"At {fault.nodes[0]!r} this file may differ from TensorFlow, in every runtime. "
@@ -280,14 +246,14 @@ def _silent_risks(result: Rewritten, target: str) -> list[Blocker]:
         risks.remaining.extend(blocker for _, blocker in hazards_in(result.model, target))
     if target == "openvino":
         # It loads a Loop with ragged results, and then gives the wrong shape.
-        ragged = {b.node for b in _then(result, rules.loop_to_scan).remaining}
+        ragged = {b.node for b in _then(result, _sweep([table()["loop_to_scan"]])).remaining}
         risks.remaining.extend(
             b
             for b in result.remaining
             if b.operator == "Loop" and b.node in ragged and result.check.verdict != "fails"
         )
         for change in result.applied:
-            if change.rule == rules.loop_to_scan.name:
+            if change.rule == "loop_to_scan":
                 doubt = (
                     "it became a Scan, and OpenVINO runs some Scans wrongly: check it with feeds"
                 )

@@ -1,176 +1,124 @@
-"""What a rule is, and the sweep that offers each node of a model to a list of rules."""
+"""The rule table. A rule is one function in `rules/`, and its decorators say all the rest.
 
-import itertools
-import re
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+    @cures(TRACT, "overflows past 88")      # a fault that raises no error, if there is one
+    @rule("Softplus", first=[TRACT])        # what it matches, and who needs it
+    def stable_softplus(op, node):
+        '''Softplus cannot overflow.'''     # its words
+        return op.Add(...)                  # the edit
+
+`rewrite`, `repair`, `diagnose` and `Stream` all read this table.
+"""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
 
-from audionnx.graph.analysis import Analysis
-from audionnx.graph.edit import (
-    detach,
-    editable,
-    forget_shapes,
-    quiet_libraries,
-    remove_unused,
-    serialised,
-)
-from audionnx.graph.load import ModelLike, as_model
-from audionnx.graph.nodes import bodies_of, is_used, node_name, operator
-from audionnx.rewrite.builder import Builder, Declined
-from audionnx.rewrite.result import Applied, Blocker, Rewritten
+from audionnx.rewrite.builder import Builder
+from audionnx.runtimes.protocol import RUNTIMES
+
+EVERY = ORT, TRACT, OPENVINO = RUNTIMES
 
 # The node's new outputs; or new values by the old ones; or None if the node needs no change.
 Replacement = ir.Value | Sequence[ir.Value] | dict[ir.Value, ir.Value] | None
 Replace = Callable[[Builder, ir.Node], Replacement]
-MADE = "/rewritten_"  # in a new node's name, after that of the user's node
+EditModel = Callable[[onnx.ModelProto], list[str]]
+Stage = Literal["first", "later", "last"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rule:
-    """One rewrite. Call it on a model to apply it alone, unchecked."""
+    """One rewrite: of a node, by `replace`, or of the whole model, by `edit_model`."""
 
     name: str
     summary: str
-    operators: frozenset[str]
-    replace: Replace
+    operators: Sequence[str] = ()  # with none, `replace` sees every node
+    replace: Replace = lambda op, node: None
+    edit_model: EditModel | None = None
+    first: Sequence[str] = ()  # the runtimes that get it wherever it matches
+    later: Sequence[str] = ()  # those that get it when their first rules are not enough
+    last: Sequence[str] = ()  # those that get it when nothing else works
+    optional: Sequence[str] = ()  # those that go without it if its result fails
+    early: bool = False  # it tidies nodes for the other rules, so it sees each node before them
+    follows_tensorflow: bool = False  # it changes what a file computes, to what TensorFlow does
 
-    def __call__(self, model: ModelLike) -> Rewritten:
-        return apply_rules(model, [self])
+
+@dataclass(frozen=True)
+class Fault:
+    """Something that a runtime gets wrong with no error. The tests reproduce each."""
+
+    runtime: str
+    operators: Sequence[str]
+    what: str
+    when: Callable[[ir.Node], object]
+    cure: Rule | None = None
 
 
-def rule(*operators: str) -> Callable[[Replace], Rule]:
-    """Make a rule for these operators from a documented function.
+_RULES: list[Rule] = []
+_FAULTS: list[Fault] = []
 
-    `Conv` matches only the standard operator. Another domain's is `com.microsoft::Gelu`. With no
-    operators named, the function sees every node, and must look at its domain itself.
+
+def rule(*operators: str, **needs: Any) -> Callable[[Replace], Rule]:
+    """Make a rule that replaces nodes. `needs` are the fields of `Rule` from `first` on.
+
+    `Conv` matches only the standard operator. Another domain's is `com.microsoft::Gelu`.
     """
-
-    def decorate(replace: Replace) -> Rule:
-        summary = (replace.__doc__ or "").partition("\n")[0]
-        return Rule(replace.__name__, summary, frozenset(operators), replace)
-
-    return decorate
+    return lambda replace: _register(replace, operators=operators, replace=replace, **needs)
 
 
-def apply_rules(model: ModelLike, rules: Sequence[Rule]) -> Rewritten:
-    """A copy of `model` with `rules` applied, and no recorded shapes but those of its two ends.
-
-    Nothing is run. `remaining` says why a rule passed over a node that is still there.
-    """
-    original = as_model(model)
-    edited = editable(original)
-    with quiet_libraries():
-        if edited.functions:
-            passes.InlinePass()(edited)
-        passes.TopologicalSortPass()(edited)
-        remove_unused(edited.graph)
-        sweep = _Sweep(edited, rules)
-        sweep.visit(edited.graph)
-        remove_unused(edited.graph)
-        proto = _serialise(edited, original)
-    alive = set(edited.graph.all_nodes())
-    applied = [Applied(r.name, r.summary, nodes) for r, nodes in sweep.applied.items()]
-    blockers = [b for node, b in sweep.declined.items() if node in alive]
-    return Rewritten(proto, applied, blockers)
+def model_rule(**needs: Any) -> Callable[[EditModel], Rule]:
+    """Make a rule that edits a whole model in place, and returns the names of what it changed."""
+    return lambda edit: _register(edit, edit_model=edit, **needs)
 
 
-class _Sweep:
-    """One pass from the inputs to the outputs. New nodes are visited next, so rules compose."""
+def cures(
+    runtime: str, what: str, when: Callable[[ir.Node], object] = bool
+) -> Callable[[Rule], Rule]:
+    """Record the silent fault that the rule below removes. `when` picks the nodes that have it."""
 
-    def __init__(self, model: ir.Model, rules: Sequence[Rule]) -> None:
-        self.rules, self.analysis = rules, Analysis(model)
-        self.applied: dict[Rule, list[str]] = defaultdict(list)
-        self.declined: dict[ir.Node, Blocker] = {}
-        self.names = _unused_names(model)
-        self._authors: dict[ir.Node, tuple[Rule, ...]] = {}
+    def record(cure: Rule) -> Rule:
+        _FAULTS.append(Fault(runtime, cure.operators, what, when, cure))
+        return cure
 
-    def visit(self, graph: ir.Graph) -> None:
-        for node in graph:
-            self.analysis.enter(node)
-            for body in bodies_of(node):
-                self.visit(body)
-            self.analysis.infer(node)
-            if any(map(is_used, node.outputs)):
-                any(self._offer(node, graph, candidate) for candidate in self.rules)
-
-    def _offer(self, node: ir.Node, graph: ir.Graph, rule: Rule) -> bool:
-        if rule.operators and operator(node) not in rule.operators:
-            return False
-        if rule in self._authors.get(node, ()):  # or a rule could feed on its own work for ever
-            return False
-        op, new, name = Builder(self.analysis, self.names), None, node_name(node)
-        try:
-            new = rule.replace(op, node)
-        except Exception as error:  # an odd graph is a blocker to report, never a crash
-            reason = str(error) if isinstance(error, Declined) else f"it failed with {error!r}"
-            earlier = f"{self.declined[node].reason}; " if node in self.declined else ""
-            self.declined[node] = Blocker(name, operator(node), f"{earlier}{rule.name}: {reason}")
-        if new is None:
-            for unwanted in op.nodes:
-                detach(unwanted)
-            return False
-        if not isinstance(new, dict):
-            new = dict(zip(node.outputs, [new] if isinstance(new, ir.Value) else new, strict=False))
-        for old, value in new.items():
-            _substitute(op, old, value)
-        handed_on = [body for made in op.nodes for body in bodies_of(made)]
-        for key, setting in list(node.attributes.items()):
-            if any(setting.value is body for body in handed_on):
-                del node.attributes[key]  # or removing the old node would gut the new one
-        for made in op.nodes:  # it may be a blocker in its turn, and the user must find where
-            made.name = f"{name.partition(MADE)[0]}/{made.name}"
-        graph.insert_after(node, op.nodes)
-        self._authors |= dict.fromkeys(op.nodes, (*self._authors.get(node, ()), rule))
-        self.applied[rule].append(name)
-        self.declined.pop(node, None)
-        return True
+    return record
 
 
-def _substitute(op: Builder, old: ir.Value, new: ir.Value) -> None:
-    """Put `new` in the place of `old`, under its name, so that the user can still find it."""
-    if new.producer() not in op.nodes or new.uses() or new.is_graph_output():
-        new = op.Identity(new)
-    new.name, old.name = old.name, new.name
-    new.type = new.type or old.type
-    old.replace_all_uses_with(new, replace_graph_outputs=True)
+def known_fault(
+    runtime: str, operators: Sequence[str], what: str, when: Callable[[ir.Node], object] = bool
+) -> None:
+    """Record a silent fault that no rule removes."""
+    _FAULTS.append(Fault(runtime, operators, what, when))
 
 
-def _unused_names(model: ir.Model) -> Iterator[str]:
-    names = [
-        f"{getattr(item, 'name', '')} "
-        for graph in model.graphs()
-        for node in graph
-        for item in (node, *node.outputs, *node.inputs)
-    ]
-    taken = re.findall(r"rewritten_(\d{1,9})", "".join(names))
-    return (f"rewritten_{i}" for i in itertools.count(max(map(int, taken), default=0) + 1))
+@functools.cache
+def table() -> dict[str, Rule]:
+    """Every rule in `rules/`, by name, in the order in which they are offered a node."""
+    package = importlib.import_module("audionnx.rewrite.rules")
+    for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        importlib.import_module(found.name)
+
+    def place(rule: Rule) -> tuple[bool, str]:
+        return not rule.early, (rule.edit_model or rule.replace).__module__
+
+    ours = [rule for rule in _RULES if place(rule)[1].startswith(package.__name__)]
+    return {rule.name: rule for rule in sorted(ours, key=place)}
 
 
-def _serialise(model: ir.Model, original: onnx.ModelProto) -> onnx.ModelProto:
-    """Inputs stay as declared. An output keeps the declared sizes that inference confirms."""
-    inferred = [value.shape for value in model.graph.outputs]
-    for body in itertools.islice(model.graphs(), 1, None):
-        for value in (value for value in body.inputs if value.shape is not None):
-            value.shape = ir.Shape(n if isinstance(n, int) else None for n in value.shape or ())
-    forget_shapes(model)
-    domains = {"", *(node.domain for node in model.graph.all_nodes())}
-    for domain in model.opset_imports.keys() - domains:
-        del model.opset_imports[domain]
-    proto = serialised(model)
-    proto.graph.ClearField("value_info")
-    declared: Mapping[str, onnx.ValueInfoProto] = {v.name: v for v in original.graph.input}
-    for end in proto.graph.input:
-        end.CopyFrom(declared[end.name])
-    for end, old, shape in zip(proto.graph.output, original.graph.output, inferred, strict=True):
-        end.CopyFrom(old)
-        dims = end.type.tensor_type.shape.dim
-        for axis, dim in enumerate(dims):
-            size = dim.dim_value if dim.HasField("dim_value") else dim.dim_param
-            if shape is None or len(shape) != len(dims) or shape[axis] != size:
-                dim.Clear()
-    return proto
+def rules_for(runtime: str, stage: Stage) -> list[Rule]:
+    return [rule for rule in table().values() if runtime in getattr(rule, stage)]
+
+
+def faults_of(runtime: str) -> list[Fault]:
+    table()
+    return [fault for fault in _FAULTS if fault.runtime == runtime]
+
+
+def _register(function: Callable[..., Any], **fields: Any) -> Rule:
+    summary = (function.__doc__ or "").partition("\n")[0]
+    _RULES.append(Rule(function.__name__, summary, **fields))
+    return _RULES[-1]

@@ -15,7 +15,7 @@ from audionnx.graph.nodes import RECURRENT, attribute, node_name, operator
 from audionnx.graph.signature import output_specs
 from audionnx.graph.walk import all_nodes, bodies
 from audionnx.rewrite.result import Applied, Blocker, Rewritten
-from audionnx.rewrite.rule import apply_rules
+from audionnx.rewrite.sweep import apply_rules
 
 
 def clear_shapes(model: onnx.ModelProto) -> Rewritten:

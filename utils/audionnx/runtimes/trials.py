@@ -50,6 +50,11 @@ class Trial:
     label: str
     calls: Sequence[Arrays]
     state: Mapping[str, str] = field(default_factory=dict)
+    detail: str = ""  # what sets it apart from others of its label
+
+    @property
+    def description(self) -> str:
+        return self.detail or self.label
 
     def play(
         self, run: Callable[[Arrays], Arrays], model: onnx.ModelProto

@@ -9,15 +9,17 @@ from audionnx.errors import InputError
 from audionnx.graph.load import ModelLike, as_model
 from audionnx.graph.signature import Arrays, Feeds, require_tensors
 from audionnx.runtimes.child import Options
-from audionnx.stream.stateful import Stream, Wiring
+from audionnx.stream.stateful import Stream, Wiring, refuse_hidden_state
+from audionnx.threads import NoCopies
 from audionnx.transform.batching import batch_over_streams
 
 
-class StreamPool:
+class StreamPool(NoCopies):
     """One fixed-shape model and a state for each caller. See notebook 13.
 
     Callers `join` and `leave` at any time, and each `step` advances those that have a chunk ready,
-    in a single call to the runtime. Threads may share a pool: their calls take turns.
+    in a single call to the runtime. Threads may share a pool: their calls take turns, and
+    two at once for the same caller are refused.
 
     Args:
         model: A path or an `onnx.ModelProto`, with the shapes of one caller's chunk.
@@ -47,9 +49,12 @@ class StreamPool:
         model = as_model(model)
         require_tensors(model, "A StreamPool")
         self._wiring = Wiring(model, state, None)
+        if state is None:
+            refuse_hidden_state(model, self._wiring.state)
         self._together = Stream(batch_over_streams(model), runtime, state={}, options=options)
         self._states: dict[Hashable, Arrays | None] = {}
-        self._turn = threading.Lock()
+        self._turn, self._door = threading.Lock(), threading.Lock()
+        self._stepping: set[Hashable] = set()
 
     @property
     def callers(self) -> list[Hashable]:
@@ -72,8 +77,19 @@ class StreamPool:
         """Each caller's outputs for its feeds. If this raises, no caller has advanced."""
         if not isinstance(feeds, Mapping):
             raise InputError("step takes a dict of {caller: feeds}, for callers that have joined.")
-        with self._turn:
-            return self._step(feeds)
+        with self._door:
+            if busy := self._stepping.intersection(feeds):
+                raise InputError(
+                    f"Two threads stepped the caller {busy.pop()!r} at once.",
+                    advice="Feed each caller from one thread, so that its chunks stay in order.",
+                )
+            self._stepping.update(feeds)
+        try:
+            with self._turn:
+                return self._step(feeds)
+        finally:
+            with self._door:
+                self._stepping.difference_update(feeds)
 
     def _step(self, feeds: Mapping[Hashable, Feeds]) -> dict[Hashable, Arrays]:
         rows = []

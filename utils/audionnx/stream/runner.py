@@ -11,6 +11,7 @@ from audionnx.graph.nodes import operator
 from audionnx.graph.signature import Arrays, Dimension, input_specs
 from audionnx.graph.tied import untied
 from audionnx.graph.walk import all_nodes
+from audionnx.rewrite.hazards import cured, with_integers_watched
 from audionnx.rewrite.whole_model import clear_shapes, join_axes
 from audionnx.runtimes.child import Options
 from audionnx.runtimes.protocol import Session
@@ -18,6 +19,7 @@ from audionnx.runtimes.run import open_in_process
 from audionnx.runtimes.trials import Trial, attempt
 from audionnx.verify.judge import Judge
 
+FULLNESS = "audionnx_integer_fullness"
 LARGEST_SETTING = 16  # a constant with more elements is data, and is not built into the model
 
 
@@ -32,7 +34,9 @@ class Runner:
         growing: Mapping[str, int],
         trusted: bool,
     ) -> None:
-        self.model = untied(model) if runtime == "tract" else model
+        self.model = cured(untied(model) if runtime == "tract" else model, runtime)
+        if runtime == "openvino":
+            self.model = with_integers_watched(self.model, FULLNESS)
         self.runtime, self.options = runtime, dict(options)
         self.session: Session | None = None
         self.built_in: set[str] = set()  # the constants that are no longer inputs
@@ -55,9 +59,16 @@ class Runner:
         if self.session is None:
             self.session = open_in_process(self.model, self.runtime, self.options)
         try:
-            return self.session.run(self.taken(feeds | state | constants))
+            outputs = self.session.run(self.taken(feeds | state | constants))
         except Exception as error:
             raise RuntimeFailure(self.runtime, "run", str(error)) from error
+        if outputs.pop(FULLNESS, 0) >= 1:
+            raise InputError(
+                "OpenVINO computes integers in 32 bits or in float32, and a count in this stream "
+                "has grown too large for that.",
+                advice="reset() it, or use another runtime.",
+            )
+        return outputs
 
     def _check_sizes(self, feeds: Arrays, state: Arrays) -> None:
         for name, array in self.taken(feeds | state).items():

@@ -13,11 +13,12 @@ import numpy as np
 from audionnx.errors import InputError
 from audionnx.files import PathLike, as_path, atomic_write
 from audionnx.graph.signature import Arrays
+from audionnx.threads import NoCopies
 
 FORMAT, VERSION = "audionnx-stream-state", 1
 
 
-class Resumable:
+class Resumable(NoCopies):
     """Gives `save` and `load` to a class that has `snapshot`, `restore` and an `identity`."""
 
     identity: str  # the kind of stream and its model or settings: a state fits no other

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import warnings
 from collections.abc import Iterable
 
 from audionnx.errors import InputError
@@ -56,13 +55,13 @@ def find_segments(
         raise InputError("max_speech_s must leave room for two chunks, and for the padding.")
     probabilities = list(map(float, probabilities))
     if any(map(math.isnan, probabilities)):
-        warnings.warn("The probabilities hold NaN, which is not counted as speech.", stacklevel=2)
-    if abs(length - len(probabilities) * chunk) >= 2 * chunk:
-        warnings.warn(
-            f"{len(probabilities)} chunks of {chunk} samples do not make a length of {length}. "
-            "Give both in samples, at the model's rate.",
-            stacklevel=2,
+        raise InputError("The probabilities hold NaN.", advice="Ask diagnose where it starts.")
+    if abs(length - len(probabilities) * chunk) > chunk:
+        raise InputError(
+            f"{len(probabilities)} chunks of {chunk} samples do not make a length of {length}.",
+            advice="Give length and chunk in samples, at the model's rate.",
         )
+
     found: list[tuple[int, int]] = []
     pauses: list[tuple[int, int]] = []
     start = quiet_since = None

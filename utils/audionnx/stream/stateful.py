@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import warnings
 from collections.abc import Mapping
 
 import numpy as np
@@ -10,15 +9,14 @@ import onnx
 
 from audionnx.errors import InputError
 from audionnx.graph.caches import growths
-from audionnx.graph.edit import copy_of, editable
+from audionnx.graph.edit import copy_of, editable, in_order
 from audionnx.graph.load import ModelLike, fingerprint
 from audionnx.graph.marks import origin_of
 from audionnx.graph.merged import Merged, as_merged, without_weights
-from audionnx.graph.nodes import RECURRENT, operator
+from audionnx.graph.nodes import RECURRENT, attribute, node_name, operator, reads
 from audionnx.graph.signature import Arrays, Feeds, check_feeds, input_specs, require_tensors
 from audionnx.graph.split import halves_of, state_of
 from audionnx.graph.walk import all_nodes
-from audionnx.rewrite.hazards import warn_of_hazards
 from audionnx.runtimes.child import Options
 from audionnx.runtimes.protocol import RUNTIMES
 from audionnx.runtimes.wiring import Wiring
@@ -28,6 +26,9 @@ from audionnx.stream.saved import Resumable
 from audionnx.threads import OneCaller
 
 logger = logging.getLogger(__name__)
+
+# The second stops ONNX Runtime from rounding the input of a MatMul with quantized weights.
+_ORT_DEFAULTS = {"threads": 1, "session.qdq_matmulnbits_accuracy_level": "1"}
 
 
 class Stream(Resumable):
@@ -77,9 +78,8 @@ class Stream(Resumable):
         require_tensors(model, "A stream's feeds and state", outputs=False)
         merged = as_merged(model)
         self.wiring = Wiring(model, state_of(model, merged, state), constants, initial)
-        if state is None and not self.wiring.state:
-            _warn_of_hidden_state(model)
-        warn_of_hazards(model, runtime)
+        if state is None:
+            refuse_hidden_state(model, self.wiring.state)
         self.identity = f"Stream of model {fingerprint(model)}"
         self.origin, self.pairs = origin_of(model), self.wiring.state
         self._specs = input_specs(model, optional=True)
@@ -90,7 +90,7 @@ class Stream(Resumable):
         self._hash_constants()
 
         growing = self._growing_caches(model, merged)
-        settings = {**({"threads": 1} if runtime == "onnxruntime" else {}), **(options or {})}
+        settings = {**(_ORT_DEFAULTS if runtime == "onnxruntime" else {}), **(options or {})}
         self._flag, self._kept = "", set[str]()
         if merged:
             halves = halves_of(model, merged, self.wiring.state)
@@ -157,7 +157,7 @@ class Stream(Resumable):
         # The later half of a decoder does not return what it only reads.
         following = {name: results.get(made, state[name]) for name, made in wiring.state.items()}
         if self._state is None:
-            self._warn_of_guessed_sizes(runner.taken(state), following)
+            self._refuse_guessed_sizes(runner.taken(state), following)
         outputs = {n: v for n, v in results.items() if n not in wiring.state.values()}
         if self._may_bind:
             self._bind_if_steady(feeds, outputs, following)
@@ -180,7 +180,7 @@ class Stream(Resumable):
         return self._runner
 
     def _growing_caches(self, model: onnx.ModelProto, merged: Merged | None) -> dict[str, int]:
-        """The caches that start empty, with the axis of each. Warns where that is a guess."""
+        """The caches that start empty, with the axis of each. A guess is refused."""
         wiring = self.wiring
         found = {}
         if any(
@@ -193,11 +193,11 @@ class Stream(Resumable):
         growing = {name: axis for name, axis in wiring.growing.items() if axis is not None}
         guessed = [name for name in growing if name not in sure and name not in wiring.initial]
         for name in [name for name in guessed if not merged or merged.first.reads(name)][:1]:
-            warnings.warn(
-                f"State {name!r} has a dynamic length, and the model does not return all that it "
-                "joins to it. It starts empty, which suits a window of attention. A convolution's "
-                "cache needs zeros of its full length. Pass the true start in initial=.",
-                stacklevel=3,
+            raise InputError(
+                f"State {name!r} has a dynamic length, and the model does not say how it starts.",
+                name,
+                advice="Pass its start in initial=: empty for a window of attention, and zeros of "
+                "its full length for a convolution's cache.",
             )
         return growing
 
@@ -221,17 +221,18 @@ class Stream(Resumable):
             if np.asarray(value).dtype.kind != "O"
         }
 
-    def _warn_of_guessed_sizes(self, first: Arrays, following: Arrays) -> None:
+    def _refuse_guessed_sizes(self, first: Arrays, following: Arrays) -> None:
         for name, array in first.items():
             if (
                 array.size
                 and name not in self.wiring.initial
                 and array.size != following[name].size
             ):
-                warnings.warn(
+                raise InputError(
                     f"State {name!r} started as zeros of shape {list(array.shape)}, a guess, and "
-                    f"came back as {list(following[name].shape)}. Pass its true start in initial=.",
-                    stacklevel=5,
+                    f"came back as {list(following[name].shape)}.",
+                    name,
+                    advice="Pass its true start in initial=.",
                 )
 
     def _bind_if_steady(self, feeds: Arrays, outputs: Arrays, state: Arrays) -> None:
@@ -246,11 +247,24 @@ class Stream(Resumable):
         self._last_shapes = shapes
 
 
-def _warn_of_hidden_state(model: onnx.ModelProto) -> None:
-    for node in (node for node in all_nodes(model) if operator(node) in RECURRENT):
-        warnings.warn(
-            f"The model has no state input, so its {node.op_type} forgets everything between "
-            "steps. Export it with explicit state (notebook 04), or pass state={} if it should.",
-            stacklevel=3,
-        )
-        return
+def refuse_hidden_state(model: onnx.ModelProto, state: Mapping[str, str]) -> None:
+    """Raise for a recurrent layer that would start afresh on every step."""
+    remembered = set(state)
+    # Beside real state, a layer in a branch may be for a first call, and a bidirectional one runs
+    # along frequency.
+    for node in in_order(model.graph.node) if state else all_nodes(model):
+        if operator(node) not in ("Shape", "Size") and remembered.intersection(reads(node)):
+            remembered.update(node.output)
+        if operator(node) in (*RECURRENT, "com.microsoft::DynamicQuantizeLSTM"):
+            is_fed = remembered.intersection(node.input[5:7])
+            forgets = not state or not (is_fed or attribute(node, "direction") == "bidirectional")
+        else:
+            is_scan = operator(node) == "Scan"
+            forgets = is_scan and not state and len(node.input) > attribute(node, "num_scan_inputs")
+        if forgets:
+            raise InputError(
+                f"The {node.op_type} {node_name(node)!r} has no state input, so it would forget "
+                "everything between steps.",
+                advice="Convert the model with make_streaming, or export it with explicit state. "
+                f"If it should start afresh on every step, pass state={dict(state)}.",
+            )

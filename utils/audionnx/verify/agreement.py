@@ -137,6 +137,11 @@ def holds_a_number(value: Any) -> bool:
     return bool(np.isfinite(array).any()) if array.dtype.kind == "f" else array.size > 0
 
 
+def is_finite(value: Any) -> bool:
+    array = _numbers(value)
+    return array.dtype.kind != "f" or bool(np.isfinite(array).all())
+
+
 def varies(values: Sequence[Any]) -> bool:
     """Whether an output held more than one value, over all its places and calls."""
     flat = np.concatenate(list(map(_numbers, values)))

@@ -1,6 +1,6 @@
 """Choose the reference for one trial, and notice when the reference is the odd one out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from audionnx.graph.signature import Arrays
@@ -11,6 +11,7 @@ from audionnx.verify.agreement import (
     Tolerance,
     difference,
     holds_a_number,
+    is_finite,
     nan_share,
 )
 from audionnx.verify.reference import Witness
@@ -52,6 +53,7 @@ class Hearing:
         self.trial, self.witnesses, self.tolerance = trial, witnesses, tolerance
         self.outputs, self.equal_nan = outputs, equal_nan
         self.roundings: Sequence[Rounding] = ()
+        self.may_be_empty: Collection[str] = ()
         self._overruled_by: Witness | None = None
         self._confirmed_by: str | None = None
 
@@ -102,6 +104,8 @@ class Hearing:
         start = max(0, (len(reference.runs) - OPINION_CALLS) // 2)
         objections: list[tuple[Witness, Account, Verdict]] = []
         for witness, opinion in self._opinions(reference, start) if not self._confirmed_by else ():
+            if _overflows(opinion, reference):
+                continue
             if self._sides_with(opinion, reference):
                 if not any(objector.trusted for objector, *_ in objections):
                     self._confirmed_by = witness.name
@@ -126,6 +130,8 @@ class Hearing:
         self, found: Verdict, account: Account, reference: Account
     ) -> Verdict:
         """Before a runtime is blamed, a third implementation is asked to take a side."""
+        if any(output.problem == "NaN or Inf" for output in found.outputs.values()):
+            return found  # two runtimes that overflow alike do not outvote a finite result
         start = min(
             output.first_chunk or 0 for output in found.outputs.values() if not output.agree
         )
@@ -184,22 +190,16 @@ class Hearing:
             return replace(
                 verdict, status="differs", reason=f"In {got.name}, {output!r} has {how}."
             )
-        nans = {name: nan_share(column(wanted.runs, name)) for name in found}
-        notes = [
-            f"In the original too, {share:.0%} of {name!r} is NaN. diagnose finds where it starts."
-            for name, share in nans.items()
-            if share
-        ]
-        verdict = replace(verdict, notes=tuple(notes))
-        is_blank = not any(holds_a_number(run[name]) for run in wanted.runs for name in found)
-        if is_blank or 1 in nans.values():
-            reason = "The original's outputs are empty or NaN, so nothing was compared."
-            return replace(
-                verdict,
-                status="undecided",
-                reason=f"{reason} Use other feeds.",
-                lacks_reference=True,
-            )
+        for name in found:
+            values = column(wanted.runs, name)
+            if share := nan_share(values):
+                reason = f"In the original too, {share:.0%} of {name!r} is NaN. Ask diagnose why."
+            elif name not in self.may_be_empty and not any(map(holds_a_number, values)):
+                reason = f"The original's {name!r} is empty or infinite, so it was not compared."
+            else:
+                continue
+            advice = f"{reason} Use other feeds."
+            return replace(verdict, status="undecided", reason=advice, lacks_reference=True)
         if tolerance.is_measured and worst.snr < TELLING_SNR:
             reason = (
                 f"In {got.name}, {output!r} has {level}, but the model's own rounding moves it as "
@@ -211,3 +211,11 @@ class Hearing:
                 verdict, reason=f"{verdict.reason} For {output!r} that is only {worst.snr:.0f} dB."
             )
         return verdict
+
+
+def _overflows(opinion: Account, reference: Account) -> bool:
+    """Whether it is not finite where the reference is. It then says nothing of that result."""
+    pairs = zip(opinion.runs, reference.during(opinion).runs, strict=True)
+    return any(
+        is_finite(wanted[name]) > is_finite(got[name]) for got, wanted in pairs for name in got
+    )

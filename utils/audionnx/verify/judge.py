@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -17,12 +17,24 @@ from audionnx.graph.walk import all_nodes
 from audionnx.runtimes.child import TIMEOUT_SECONDS, Options
 from audionnx.runtimes.protocol import check_runtime
 from audionnx.runtimes.trials import Outcome, Player, Setup, Trial, attempt
-from audionnx.verify.agreement import MEASURED, Tolerance, difference, varies
+from audionnx.verify.agreement import (
+    MEASURED,
+    Tolerance,
+    holds_a_number,
+    nan_share,
+    varies,
+)
 from audionnx.verify.hearing import Account, Hearing
 from audionnx.verify.noise import Noise
 from audionnx.verify.reference import Witness, witnesses_of
 from audionnx.verify.rounding import Rounding, column
-from audionnx.verify.variations import Variations
+from audionnx.verify.variations import (
+    CONSECUTIVE,
+    OTHER_LENGTHS,
+    Variations,
+    branches,
+    with_branches_taken,
+)
 from audionnx.verify.verdict import Verdict
 
 logger = logging.getLogger(__name__)
@@ -58,7 +70,6 @@ class Judge:
         self._outputs = list(expected or outputs or output_specs(original))
         self._hearings: dict[Trial, Hearing] = {}
         self._chosen: dict[object, Trial | None] = {}
-        self._tried: dict[object, list[Trial]] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -76,7 +87,7 @@ class Judge:
         *,
         vary: bool = True,
     ) -> Verdict:
-        """Run `candidate` on the trial and, with `vary`, on silence, state and another length."""
+        """Run `candidate` on the trial and, with `vary`, on all that could tell it apart."""
         quiet = self.noise.held_in(candidate)
         if quiet is not candidate:  # it has to run with its own Random nodes too
             one_call = self._given.but(self._given.calls[:1])
@@ -95,9 +106,12 @@ class Judge:
             for trial in self._other_trials(candidate) if vary else ():
                 also = self.assess(player.play(trial), setup, quiet, trial)
                 if also.status in ("differs", "fails"):
-                    return replace(also, reason=f"On {trial.label}: {also.reason}")
-                if also.matches:
+                    return replace(also, reason=f"On {trial.description}: {also.reason}")
+                if also.matches and trial.label not in found.checked_on:
                     found = replace(found, checked_on=(*found.checked_on, trial.label))
+        is_the_reference = check_runtime(runtime) == "onnxruntime" and candidate == self.original
+        if vary and not is_the_reference and (wrong := self._in_each_branch(quiet, setup)):
+            return wrong
         if vary:
             found = replace(found, notes=(*found.notes, *self._length_note(candidate)))
             return self.unless_blank(found, self._other_trials(candidate))
@@ -148,6 +162,7 @@ class Judge:
         if trial not in self._hearings:
             rules = self.tolerance, self._outputs, self._equal_nan
             self._hearings[trial] = Hearing(trial, self._witnesses, *rules)
+            self._hearings[trial].may_be_empty = self._variations.caches
         return self._hearings[trial]
 
     def _heard(
@@ -196,42 +211,70 @@ class Judge:
         return Variations(self.original, self._given)
 
     def _other_trials(self, candidate: onnx.ModelProto) -> list[Trial]:
-        """Of each kind, the first that the original runs without NaN."""
-        axis = self._variations.longest_axis(candidate)
-        kinds = {
-            "state": self._variations.with_state_carried(),
-            "silence": self._variations.in_silence(),
-            "signal": self._variations.with_a_signal(),
-            axis: self._variations.at_other_lengths(axis),
-        }
-        for kind in [kind for kind in kinds if kind not in self._chosen]:
-            self._chosen[kind] = None
-            for trial in map(self.noise.drawn_for, kinds[kind]):
-                self._tried.setdefault(kind, []).append(trial)
-                if self._is_telling(trial):
-                    self._chosen[kind] = trial
-                    break
-        chosen = filter(None, (self._chosen[kind] for kind in kinds))
-        return [trial for trial in chosen if _takes(candidate, trial)]
+        """What could tell the two apart, as far as the original runs it and gives numbers."""
+        more, axis = self._variations, self._variations.longest_axis(candidate)
+        chosen = [
+            self._first_telling("state", more.with_state_carried),
+            self._first_telling("count", more.after_a_long_time),
+            self._first_telling("silence", more.in_silence),
+            self._first_telling("signal", more.with_a_signal),
+            self._first_telling("loud", more.at_full_scale),
+            self._first_telling("batch", more.in_a_batch),
+        ]
+        if axis:
+            for lengths in more.other_lengths(axis):
+                make = functools.partial(more.at_lengths, axis, lengths)
+                chosen.append(self._first_telling((axis, *lengths), make))
+            if short := chosen[6]:
+                start = short.calls[0][axis[0]].shape[axis[1]] + 1
+                for length in range(start, start + CONSECUTIVE - 1):
+                    make = functools.partial(more.at_lengths, axis, [length])
+                    chosen.append(self._first_telling((axis, length), make))
+        return [trial for trial in chosen if trial and _takes(candidate, trial)]
+
+    def _first_telling(self, kind: object, make: Callable[[], Iterable[Trial]]) -> Trial | None:
+        if kind not in self._chosen:
+            self._chosen[kind] = next(
+                filter(self._is_telling, map(self.noise.drawn_for, make())), None
+            )
+        return self._chosen[kind]
 
     def _length_note(self, candidate: onnx.ModelProto) -> list[str]:
         """A traced model can declare an axis dynamic, and still run at only one size."""
-        axis, witness = self._variations.longest_axis(candidate), self.reference()
-        trials = self._tried.get(axis, [])
-        if not (axis and witness and trials and all(witness.answer(t).failure for t in trials)):
+        axis = self._variations.longest_axis(candidate)
+        if not axis or any(trial.label == OTHER_LENGTHS for trial in self._other_trials(candidate)):
             return []
-        sizes = sorted({trial.calls[0][axis[0]].shape[axis[1]] for trial in trials})
+        sizes = sorted({size for some in self._variations.other_lengths(axis) for size in some})
         return [
-            f"Axis {axis[1]} of {axis[0]!r} is declared dynamic, but the original failed at every "
-            f"other size that was tried: {sizes}. Give diagnose such feeds to see why."
+            f"Axis {axis[1]} of {axis[0]!r} is declared dynamic, but the original gave no result "
+            f"at any other size that was tried: {sizes}. Give diagnose such feeds to see why."
         ]
+
+    def _in_each_branch(self, candidate: onnx.ModelProto, setup: Setup) -> Verdict | None:
+        """Send both models down each branch, whatever the feeds say. None if they still agree."""
+        for choices in branches(candidate):
+            original = with_branches_taken(self.quiet, choices)
+            forced = with_branches_taken(candidate, choices)
+            if original is None or forced is None:
+                continue
+            one_call = self.trial.but(self.trial.calls[:1])
+            with Judge(original, one_call, self.tolerance, timeout=self.timeout) as judge:
+                if judge._witnesses[0].answer(one_call).failure:
+                    continue  # the branch is for inputs of another shape
+                found = judge.verdict(forced, setup.runtime, setup.options, vary=False)
+            if found.status == "differs" and judge._is_telling(one_call):
+                name, side = list(choices.items())[-1]
+                where = f"In the {'then' if side else 'else'} branch of the If that gives {name!r}"
+                return replace(found, reason=f"{where}: {found.reason}", trial=self.trial)
+        return None
 
     def _is_telling(self, trial: Trial) -> bool:
         witness = self.reference()
         if witness is None or (outcome := witness.answer(trial)).failure:
             return False
-        columns = (column(outcome.runs, output) for output in self._outputs)
-        return all(difference(values, values).agree for values in columns)  # NaN never agrees
+        names = [name for name in self._outputs if name not in self._variations.caches]
+        columns = [column(outcome.runs, name) for name in names]
+        return all(not nan_share(values) and any(map(holds_a_number, values)) for values in columns)
 
 
 def _takes(model: onnx.ModelProto, trial: Trial) -> bool:

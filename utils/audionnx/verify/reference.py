@@ -4,7 +4,7 @@ import logging
 
 import onnx
 
-from audionnx.graph.exact import with_exact_transforms
+from audionnx.graph.exact import as_reference, with_unsigned_weights
 from audionnx.graph.nodes import MOVES, operator
 from audionnx.graph.walk import all_nodes
 from audionnx.runtimes.trials import Outcome, Player, Trial
@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 UNOPTIMISED = {"graph_optimization_level": "ORT_DISABLE_ALL"}
 # Fusions may trade precision for speed, and on several threads ScatterND races.
 CAREFUL = {**UNOPTIMISED, "threads": 1}
+OPTIMISED = {"threads": 1, "session.qdq_matmulnbits_accuracy_level": "1"}
 
 
 class Witness:
@@ -42,8 +43,10 @@ class Witness:
 def witnesses_of(model: onnx.ModelProto, timeout: float) -> list[Witness]:
     """None starts a process until it is asked."""
     ort = "onnxruntime"
-    careful = Player(with_exact_transforms(model) or model, ort, CAREFUL, timeout=timeout)
-    specification = Player(inlined(model), timeout=timeout, adapter=SPECIFICATION)
+    careful = Player(as_reference(model), ort, CAREFUL, timeout=timeout)
+    specification = Player(
+        inlined(with_unsigned_weights(model)), timeout=timeout, adapter=SPECIFICATION
+    )
     reference, family = "onnx.reference", "onnx"
     computing = [node for node in all_nodes(model) if operator(node) not in MOVES | {"Constant"}]
     own = [node.domain == "com.microsoft" for node in computing]
@@ -53,7 +56,7 @@ def witnesses_of(model: onnx.ModelProto, timeout: float) -> list[Witness]:
     return [
         Witness(ort, ort, careful, trusted=True),
         # It has no kernel for some nodes that its optimiser can fold away.
-        Witness(ort, ort, Player(model, ort, {"threads": 1}, timeout=timeout)),
+        Witness(ort, ort, Player(as_reference(model), ort, OPTIMISED, timeout=timeout)),
         Witness(reference, family, specification, trusted=True),
         Witness("tract", "tract", Player(model, "tract", timeout=timeout)),
         Witness("openvino", "openvino", Player(model, "openvino", timeout=timeout)),

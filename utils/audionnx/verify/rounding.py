@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from audionnx.graph.exact import with_exact_transforms
+from audionnx.graph.exact import as_reference
 from audionnx.graph.signature import Arrays
 from audionnx.runtimes.trials import Outcome, Player, Trial, attempt
 from audionnx.verify.agreement import distances, same_layout
@@ -73,7 +73,7 @@ class Rounding:
 
     @functools.cached_property
     def _model(self) -> onnx.ModelProto:
-        return with_exact_transforms(self._source) or self._source
+        return as_reference(self._source)
 
     @functools.cached_property
     def _player(self) -> Player | None:

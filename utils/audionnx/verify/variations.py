@@ -1,22 +1,29 @@
-"""More to check a model on than the feeds given: state, silence, a signal and another length."""
+"""More to check a model on than the feeds given: all that could tell two versions apart."""
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import onnx
 
 from audionnx.errors import InputError
+from audionnx.graph.edit import copy_of
 from audionnx.graph.feeds import dynamic_axes, is_state, resized
+from audionnx.graph.nodes import operator
 from audionnx.graph.signature import Arrays, input_specs, output_specs
 from audionnx.graph.state import find_state
+from audionnx.graph.walk import graphs, subgraphs
 from audionnx.runtimes.trials import Trial
 
 logger = logging.getLogger(__name__)
 
 CALLS = 3
 LONG = 50_000  # numbers in one input
+CONSECUTIVE = 6  # lengths in a row, so that each remainder of a small stride is met
+FAR_SAMPLES = 70_001
+LONG_COUNT = 2**24 + 1  # the first whole number that float32 cannot hold: 17.5 minutes of samples
+OTHER_LENGTHS = "other lengths"
 
 
 class Variations:
@@ -32,6 +39,49 @@ class Variations:
             for name, value in self.fed.items()
             if isinstance(value, np.ndarray) and not is_state(specs[name])
         }
+
+    @property
+    def caches(self) -> list[str]:
+        """The outputs that are state. A decoder may rightly leave one of them empty."""
+        return list(self.state.values())
+
+    def after_a_long_time(self) -> list[Trial]:
+        counts = {
+            name: self.first[name] + np.array(LONG_COUNT, self.first[name].dtype)
+            for name in self.state.keys() & self.first.keys()
+            if self.first[name].dtype in (np.int32, np.int64, np.float64)
+            and self.first[name].size <= 4
+        }
+        calls = [
+            self.first | {n: np.asarray(a) for n, a in counts.items()},
+            *[self.fed] * (CALLS - 1),
+        ]
+        return [Trial("a count past 2^24", calls, self.state)] if counts else []
+
+    def at_full_scale(self) -> list[Trial]:
+        """The same signs, as loud as audio can be, or as the feeds' own peak if that is more."""
+        source = self.trial if self._audible else next(iter(self.with_a_signal()), None)
+        if source is None:
+            return []
+        names = [name for name, array in self.signals.items() if _could_be_signal(array)]
+        name = max(names, key=lambda name: self.signals[name].size)
+        loudest = max(source.calls, key=lambda call: float(np.abs(call[name] * 1.0).sum()))
+        signal = np.nan_to_num(loudest[name].astype(float), posinf=0, neginf=0)
+        limit = max(32767 if loudest[name].dtype == np.int16 else 1, np.abs(signal).max())
+        loud = np.clip(signal * limit / max(np.abs(signal).mean(), 1e-30), -limit, limit)
+        call = self.first | loudest | {name: loud.astype(loudest[name].dtype)}
+        return [Trial("full scale", [call])]
+
+    def in_a_batch(self) -> list[Trial]:
+        """Every dynamic axis of size 1 is doubled, since a state's may have another name."""
+        feeds, axes = self._heard, dynamic_axes(self.model, self._heard)
+        single = [(name, axis) for name, axis in axes if feeds[name].shape[axis] == 1]
+        for name, axis in single:
+            other = feeds[name] / 2 if _could_be_signal(feeds[name]) else feeds[name]
+            feeds = feeds | {
+                name: np.concatenate([feeds[name], other.astype(feeds[name].dtype)], axis)
+            }
+        return [Trial("a batch of two", [feeds])] if single else []
 
     def with_state_carried(self) -> list[Trial]:
         if not self.state or (self.trial.state and len(self.trial.calls) > 1):
@@ -82,30 +132,62 @@ class Variations:
         ]
         return max(reversed(axes), key=self._size, default=None)
 
-    def at_other_lengths(self, axis: tuple[str, int] | None) -> list[Trial]:
-        if axis is None:
-            return []
-        length = self._size(axis)
-        longer, shorter = [length + length // 3, 2 * length], [length - length // 3, length // 2]
-        # A short input may be near the least that the model can take, and a long one is slow.
-        ordered = shorter + longer if self.first[axis[0]].size > LONG else longer + shorter
-        others = [n for n in ordered if 0 < n != length]
-        label = "another length" if length > 1 else f"size 2 on axis {axis[1]} of {axis[0]!r}"
-        heard = (call for call in self.trial.calls if np.any(call.get(axis[0])))
-        feeds = self.first | next(heard, {})
-        others = [n for n in others if feeds[axis[0]].shape[axis[1]] != n]
-        calls = [resized(self.model, feeds, axis, n) for n in others]
-        if length == 1:  # the batch axes of the state may have other names, or none
-            calls.append(functools.reduce(self._doubled, dynamic_axes(self.model, feeds), feeds))
-        return [Trial(label, [call]) for call in calls]
+    def other_lengths(self, axis: tuple[str, int]) -> list[list[int]]:
+        """A short length, the next one and a far one. Each has stand-ins, in case it is refused."""
+        length, array = self._size(axis), self.first[axis[0]]
+        if length <= 1:
+            return [[2, 3]]
+        short = [max(length // 16, 5), length // 4, length // 2, length - length // 3]
+        far = [length + length // 3 + 1 if array.size > LONG else 3 * length + 1, 2 * length]
+        if array.dtype.kind == "f" and array.size <= 2 * length and length >= 256:  # a waveform
+            far.insert(0, max(far[0], FAR_SAMPLES))
+        return [[n for n in some if 0 < n != length] for some in (short, [length + 1], far)]
 
-    @staticmethod
-    def _doubled(feeds: Arrays, axis: tuple[str, int]) -> Arrays:
-        array = feeds[axis[0]]
-        return feeds | {axis[0]: array.repeat(2, axis[1])} if array.shape[axis[1]] == 1 else feeds
+    def at_lengths(self, axis: tuple[str, int], lengths: list[int]) -> Iterator[Trial]:
+        for length in lengths:
+            if length != self._heard[axis[0]].shape[axis[1]]:
+                detail = f"size {length} on axis {axis[1]} of {axis[0]!r}"
+                yield Trial(
+                    OTHER_LENGTHS, [resized(self.model, self._heard, axis, length)], {}, detail
+                )
+
+    @functools.cached_property
+    def _heard(self) -> Arrays:
+        """The whole feeds of one call, which is not silent if any is not."""
+        calls = (
+            self.trial.calls
+            if self._audible
+            else [c for t in self.with_a_signal() for c in t.calls]
+        )
+        names = self._audible or list(self.signals)
+        return self.first | next((c for c in calls if any(np.any(c.get(n)) for n in names)), {})
 
     def _size(self, axis: tuple[str, int]) -> int:
         return int(self.first[axis[0]].shape[axis[1]])
+
+
+def branches(model: onnx.ModelProto) -> Iterator[dict[str, bool]]:
+    """For each branch, the choices that lead into it. An If goes by its first output."""
+    pending: list[tuple[onnx.GraphProto, dict[str, bool]]] = [(model.graph, {})]
+    while pending:
+        graph, choices = pending.pop()
+        for node in graph.node:
+            for side, inner in subgraphs(node):
+                if operator(node) == "If":
+                    yield (further := choices | {node.output[0]: side == "then_branch"})
+                pending.append((inner, further if operator(node) == "If" else choices))
+
+
+def with_branches_taken(model: onnx.ModelProto, choices: dict[str, bool]) -> onnx.ModelProto | None:
+    """A copy whose Ifs always choose so. None if it lacks the last of them."""
+    model, found = copy_of(model), set()
+    for node in [node for graph in graphs(model) for node in graph.node]:
+        if operator(node) == "If" and (name := node.output[0]) in choices:
+            found.add(name)
+            node.input[0] = f"{name}/chosen"
+            choice = onnx.numpy_helper.from_array(np.array(choices[name]), node.input[0])
+            model.graph.initializer.append(choice)
+    return model if list(choices)[-1] in found else None
 
 
 def _could_be_signal(array: np.ndarray) -> bool:

@@ -7,10 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from audionnx.graph.nodes import attribute, constant, inputs
-from audionnx.rewrite import rules
 from audionnx.rewrite.builder import INT64, Builder, Declined
 from audionnx.rewrite.opsets.integers import HUGE, as_index, is_negative, min_or_max
 from audionnx.rewrite.rule import Replacement, rule
+from audionnx.rewrite.rules.windows import pad_modes
 
 _REDUCTIONS = [f"Reduce{kind}" for kind in "L1 L2 LogSum LogSumExp Max Mean Min Prod".split()]
 _REDUCTIONS += ["ReduceSum", "ReduceSumSquare"]
@@ -19,7 +19,7 @@ _REDUCTIONS += ["ReduceSum", "ReduceSumSquare"]
 @rule("Pad")
 def wrapping_pad(op: Builder, node: ir.Node) -> Replacement:
     """A wrapping Pad becomes a Concat of the two ends."""
-    return rules.pad_modes.replace(op, node) if attribute(node, "mode") == "wrap" else None
+    return pad_modes.replace(op, node) if attribute(node, "mode") == "wrap" else None
 
 
 @rule("Pad")

@@ -16,7 +16,7 @@ from audionnx.rewrite.builder import Declined
 from audionnx.rewrite.opsets.selection import rules_for
 from audionnx.rewrite.opsets.spelling import respell, schema_at
 from audionnx.rewrite.result import Applied, Blocker, Rewritten
-from audionnx.rewrite.rule import MADE, apply_rules
+from audionnx.rewrite.sweep import MADE, apply_rules
 
 logger = logging.getLogger(__name__)
 

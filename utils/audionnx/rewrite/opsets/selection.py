@@ -6,23 +6,22 @@ the result to the older one.
 
 import onnx_ir as ir
 
-from audionnx.rewrite import rules
 from audionnx.rewrite.builder import Builder
 from audionnx.rewrite.opsets import arithmetic, indexing, integers
 from audionnx.rewrite.opsets.bodies import function_nodes
 from audionnx.rewrite.opsets.spelling import schema_at
-from audionnx.rewrite.rule import Replacement, Rule, rule
+from audionnx.rewrite.rule import Replacement, Rule, rule, table
 
 # Each rule, with the opset below which it is needed. A node is offered to them in this order.
 _RULES: list[tuple[int, Rule]] = [
-    (20, rules.dft),
-    (18, rules.col2im),
-    (18, rules.scatter_reduction),
-    (17, rules.stft),
-    (14, rules.batch_first),
-    (12, rules.mixed_power),
-    (11, rules.dynamic_pad),
-    (10, rules.ceil_mode),
+    (20, table()["dft"]),
+    (18, table()["col2im"]),
+    (18, table()["scatter_reduction"]),
+    (17, table()["stft"]),
+    (14, table()["batch_first"]),
+    (12, table()["mixed_power"]),
+    (11, table()["dynamic_pad"]),
+    (10, table()["ceil_mode"]),
     (19, indexing.wrapping_pad),
     (18, indexing.pad_axes),
     (18, indexing.split_sizes),

@@ -5,10 +5,10 @@ import onnx_ir as ir
 from audionnx.graph.nodes import attribute, constant, inputs, operator
 from audionnx.graph.sizes import Formula, Size, depends_on_data, formula
 from audionnx.rewrite.builder import INT32, INT64, Builder, Declined
-from audionnx.rewrite.rule import Replacement, rule
+from audionnx.rewrite.rule import TRACT, Replacement, rule
 
 
-@rule("Pad")
+@rule("Pad", later=[TRACT])
 def dynamic_pad(op: Builder, node: ir.Node) -> Replacement:
     """A Pad by a computed amount becomes a Gather.
 
@@ -43,7 +43,7 @@ def dynamic_pad(op: Builder, node: ir.Node) -> Replacement:
     return x
 
 
-@rule("Reshape")
+@rule("Reshape", later=[TRACT])
 def dynamic_reshape(op: Builder, node: ir.Node) -> Replacement:
     """A Reshape to computed lengths becomes a Gather.
 
@@ -68,7 +68,7 @@ def dynamic_reshape(op: Builder, node: ir.Node) -> Replacement:
     return op.Gather(op.Reshape(x, [0] * kept + [-1]), index, axis=kept)
 
 
-@rule("Expand", "Tile")
+@rule("Expand", "Tile", later=[TRACT])
 def dynamic_expand(op: Builder, node: ir.Node) -> Replacement:
     """An Expand or a Tile by a count that is data becomes a Gather.
 
@@ -93,7 +93,7 @@ def dynamic_expand(op: Builder, node: ir.Node) -> Replacement:
     return x
 
 
-@rule("Slice")
+@rule("Slice", later=[TRACT])
 def dynamic_slice(op: Builder, node: ir.Node) -> Replacement:
     """A Slice with bounds that are data becomes a Gather.
 
@@ -120,7 +120,7 @@ def dynamic_slice(op: Builder, node: ir.Node) -> Replacement:
     return op.Gather(x, op.Range(first, op.Where(op.Less(last, first), first, last), 1), axis=axis)
 
 
-@rule("Slice")
+@rule("Slice", later=[TRACT])
 def slice_from_end(op: Builder, node: ir.Node) -> Replacement:
     """A Slice that starts from the end of a dynamic axis is kept from passing its beginning.
 
@@ -159,7 +159,7 @@ _SHAPE_INPUTS = {
 }
 
 
-@rule(*_SHAPE_INPUTS)
+@rule(*_SHAPE_INPUTS, later=[TRACT])
 def shape_arithmetic(op: Builder, node: ir.Node) -> Replacement:
     """Shapes computed through int32 or floats are computed in int64.
 
@@ -188,7 +188,7 @@ def _takes_detour(value: ir.Value | None, seen: set[ir.Value]) -> bool:
     return is_detour or any(_takes_detour(source, seen) for source in node.inputs)
 
 
-@rule("Range")
+@rule("Range", later=[TRACT])
 def shared_range(op: Builder, node: ir.Node) -> Replacement:
     """A Range as long as an earlier one reuses it.
 

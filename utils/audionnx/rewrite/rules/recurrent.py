@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from audionnx.graph.nodes import RECURRENT, attribute, constant, inputs
 from audionnx.rewrite.builder import FLOAT, INT32, Builder, Declined
-from audionnx.rewrite.rule import Replacement, rule
+from audionnx.rewrite.rule import EVERY, OPENVINO, TRACT, Replacement, cures, rule
 
 _USUAL_ACTIVATIONS = {
     "LSTM": ["Sigmoid", "Tanh", "Tanh"],
@@ -20,86 +20,6 @@ _PARAMETERS = {"Sigmoid": (), "Tanh": (), "Relu": (), "Softsign": (), "Softplus"
 _PARAMETERS_TAKEN = {"HardSigmoid": ("alpha", "beta"), "LeakyRelu": ("alpha",), "Elu": ("alpha",)}
 
 Activation = Callable[[Builder, ir.Value], ir.Value]
-
-
-@rule(*RECURRENT)
-def batch_first(op: Builder, node: ir.Node) -> Replacement:
-    """A batch-first recurrent layer becomes a time-first one between Transposes.
-
-    before: LSTM<layout=1>(x)
-    after:  Transpose(LSTM(Transpose(x)))
-    """
-    if not attribute(node, "layout"):
-        return None
-    given = [
-        op.Transpose(value, perm=[1, 0, 2]) if value and slot in (0, 5, 6) else value
-        for slot, value in enumerate(node.inputs)
-    ]
-    steps, *last = op.copy(node, given, layout=None)
-    return [
-        op.Transpose(steps, perm=[2, 0, 1, 3]),
-        *(op.Transpose(v, perm=[1, 0, 2]) for v in last),
-    ]
-
-
-@rule(*RECURRENT)
-def reverse_direction(op: Builder, node: ir.Node) -> Replacement:
-    """A reverse recurrent layer becomes a forward one on reversed time.
-
-    tract runs it forwards, with no error.
-
-        before: LSTM<direction="reverse">(x)
-        after:  reversed(LSTM(reversed(x)))
-    """
-    if attribute(node, "direction") != "reverse" or attribute(node, "layout"):
-        return None
-    if has_ragged_lengths(node):
-        raise Declined("its sequences may have different lengths")
-    steps, *last = op.copy(node, [_reversed(op, node.inputs[0]), *node.inputs[1:]], direction=None)
-    return [_reversed(op, steps), *last]
-
-
-@rule(*RECURRENT)
-def explicit_state(op: Builder, node: ir.Node) -> Replacement:
-    """A recurrent layer with a dynamic batch is given its zero state.
-
-    tract aborts when it has to make those zeros itself.
-
-        before: GRU(x[T, batch, F])
-        after:  GRU(x, , Expand(0, [1, batch, hidden]))
-    """
-    given = inputs(node, max(len(node.inputs), 7 if node.op_type == "LSTM" else 6))
-    x, weights, recurrent = given[:3]
-    if attribute(node, "layout") or all(given[5:7]) or isinstance(batch := op.shape(x)[1], int):
-        return None
-    shape = op.vector([op.shape(weights)[0], batch, op.shape(recurrent)[2]])
-    zeros = op.Expand(op.value(0, x.dtype), shape)
-    return op.copy(node, [*given[:5], *(state or zeros for state in given[5:7]), *given[7:]])
-
-
-@rule(*RECURRENT)
-def unusual_cell(op: Builder, node: ir.Node) -> Replacement:
-    """A layer with peepholes, a clip, lengths or other activations becomes a Scan of its cell.
-
-    tract and OpenVINO each ignore some of these, with no error.
-
-        before: LSTM(x, w, r, b, , h, c, peepholes)
-        after:  Scan<one step, gate by gate>(h, c, MatMul(x, w) + b)
-    """
-    if attribute(node, "layout") or not (is_unusual(node) or has_ragged_lengths(node)):
-        return None
-    op.require_opset(11)
-    direction = attribute(node, "direction", "forward")
-    backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
-    activations = _activations(node, len(backwards))
-    sides = [
-        _one_direction(op, node, side, flag, activations) for side, flag in enumerate(backwards)
-    ]
-    joined = []
-    for position, parts in enumerate(zip(*sides, strict=True)):
-        axis = int(position == 0)
-        joined.append(op.Concat(*(op.Unsqueeze(part, [axis]) for part in parts), axis=axis))
-    return joined[: len(node.outputs)]
 
 
 def is_unusual(node: ir.Node) -> bool:
@@ -126,6 +46,93 @@ def has_ragged_lengths(node: ir.Node) -> bool:
     stored = constant(lengths)
     steps = x.shape[attribute(node, "layout", 0)] if x.shape else None
     return lengths is not None and (stored is None or bool(np.any(stored != steps)))
+
+
+@rule(*RECURRENT, first=EVERY, early=True)
+def batch_first(op: Builder, node: ir.Node) -> Replacement:
+    """A batch-first recurrent layer becomes a time-first one between Transposes.
+
+    before: LSTM<layout=1>(x)
+    after:  Transpose(LSTM(Transpose(x)))
+    """
+    if not attribute(node, "layout"):
+        return None
+    given = [
+        op.Transpose(value, perm=[1, 0, 2]) if value and slot in (0, 5, 6) else value
+        for slot, value in enumerate(node.inputs)
+    ]
+    steps, *last = op.copy(node, given, layout=None)
+    return [
+        op.Transpose(steps, perm=[2, 0, 1, 3]),
+        *(op.Transpose(v, perm=[1, 0, 2]) for v in last),
+    ]
+
+
+@cures(
+    TRACT, "runs a reverse layer forwards", lambda node: attribute(node, "direction") == "reverse"
+)
+@rule(*RECURRENT, later=[TRACT, OPENVINO])
+def reverse_direction(op: Builder, node: ir.Node) -> Replacement:
+    """A reverse recurrent layer becomes a forward one on reversed time.
+
+    tract runs it forwards, with no error.
+
+        before: LSTM<direction="reverse">(x)
+        after:  reversed(LSTM(reversed(x)))
+    """
+    if attribute(node, "direction") != "reverse" or attribute(node, "layout"):
+        return None
+    if has_ragged_lengths(node):
+        raise Declined("its sequences may have different lengths")
+    steps, *last = op.copy(node, [_reversed(op, node.inputs[0]), *node.inputs[1:]], direction=None)
+    return [_reversed(op, steps), *last]
+
+
+@rule(*RECURRENT, first=[TRACT])
+def explicit_state(op: Builder, node: ir.Node) -> Replacement:
+    """A recurrent layer with a dynamic batch is given its zero state.
+
+    tract aborts when it has to make those zeros itself.
+
+        before: GRU(x[T, batch, F])
+        after:  GRU(x, , Expand(0, [1, batch, hidden]))
+    """
+    given = inputs(node, max(len(node.inputs), 7 if node.op_type == "LSTM" else 6))
+    x, weights, recurrent = given[:3]
+    if attribute(node, "layout") or all(given[5:7]) or isinstance(batch := op.shape(x)[1], int):
+        return None
+    shape = op.vector([op.shape(weights)[0], batch, op.shape(recurrent)[2]])
+    zeros = op.Expand(op.value(0, x.dtype), shape)
+    return op.copy(node, [*given[:5], *(state or zeros for state in given[5:7]), *given[7:]])
+
+
+@cures(TRACT, "ignores a layer's clip, activations and input_forget", has_other_settings)
+@cures(OPENVINO, "ignores sequence_lens when time is dynamic", has_ragged_lengths)
+@cures(OPENVINO, "ignores input_forget", lambda node: attribute(node, "input_forget"))
+@cures(OPENVINO, "ignores peepholes", has_peepholes)
+@rule(*RECURRENT, later=[TRACT, OPENVINO])
+def unusual_cell(op: Builder, node: ir.Node) -> Replacement:
+    """A layer with peepholes, a clip, lengths or other activations becomes a Scan of its cell.
+
+    tract and OpenVINO each ignore some of these, with no error.
+
+        before: LSTM(x, w, r, b, , h, c, peepholes)
+        after:  Scan<one step, gate by gate>(h, c, MatMul(x, w) + b)
+    """
+    if attribute(node, "layout") or not (is_unusual(node) or has_ragged_lengths(node)):
+        return None
+    op.require_opset(11)
+    direction = attribute(node, "direction", "forward")
+    backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
+    activations = _activations(node, len(backwards))
+    sides = [
+        _one_direction(op, node, side, flag, activations) for side, flag in enumerate(backwards)
+    ]
+    joined = []
+    for position, parts in enumerate(zip(*sides, strict=True)):
+        axis = int(position == 0)
+        joined.append(op.Concat(*(op.Unsqueeze(part, [axis]) for part in parts), axis=axis))
+    return joined[: len(node.outputs)]
 
 
 def _reversed(op: Builder, x: Any) -> ir.Value:

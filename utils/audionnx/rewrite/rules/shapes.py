@@ -8,7 +8,7 @@ import onnx_ir as ir
 from audionnx.graph.nodes import attribute, constant, inputs
 from audionnx.graph.sizes import INTEGERS, Axis
 from audionnx.rewrite.builder import INT32, Builder, Declined
-from audionnx.rewrite.rule import Replacement, rule
+from audionnx.rewrite.rule import EVERY, OPENVINO, ORT, TRACT, Replacement, cures, rule
 
 # The rank that the standard gives each input, by position.
 _RANKS = {
@@ -23,7 +23,7 @@ _RANKS = {
 }
 
 
-@rule(*_RANKS)
+@rule(*_RANKS, later=[ORT], first=[TRACT, OPENVINO], early=True)
 def ranks(op: Builder, node: ir.Node) -> Replacement:
     """Axes, counts and signals get the rank that the standard gives them.
 
@@ -44,7 +44,7 @@ def ranks(op: Builder, node: ir.Node) -> Replacement:
     return op.copy(node, given) if op.nodes else None
 
 
-@rule("If")
+@rule("If", later=[OPENVINO])
 def scalar_condition(op: Builder, node: ir.Node) -> Replacement:
     """An If's condition becomes a scalar.
 
@@ -59,7 +59,15 @@ def scalar_condition(op: Builder, node: ir.Node) -> Replacement:
     return op.copy(node, [op.Reshape(condition, [])])
 
 
-@rule("ConstantOfShape", "DFT", "STFT")
+def _is_dft_without_axis(node: ir.Node) -> bool:
+    signal, _, axis = inputs(node, 3)
+    is_new = node.graph is not None and node.graph.opset_imports.get("", 20) >= 20
+    has_choice = signal.shape is None or len(signal.shape) > 3
+    return node.op_type == "DFT" and is_new and axis is None and has_choice
+
+
+@cures(TRACT, "takes the wrong default axis", _is_dft_without_axis)
+@rule("ConstantOfShape", "DFT", "STFT", later=[ORT], first=[TRACT, OPENVINO], early=True)
 def defaults(op: Builder, node: ir.Node) -> Replacement:
     """Defaults that runtimes read differently are written out.
 
@@ -78,7 +86,7 @@ def defaults(op: Builder, node: ir.Node) -> Replacement:
     return None
 
 
-@rule("Squeeze")
+@rule("Squeeze", later=[ORT], first=[TRACT, OPENVINO], early=True)
 def squeeze_axes(op: Builder, node: ir.Node) -> Replacement:
     """A Squeeze of every axis of size 1 names those axes.
 
@@ -100,7 +108,7 @@ def squeeze_axes(op: Builder, node: ir.Node) -> Replacement:
 _FAR = 10**9  # tf2onnx's "to the end"
 
 
-@rule("Slice")
+@rule("Slice", first=EVERY, early=True)
 def repeated_axes(op: Builder, node: ir.Node) -> Replacement:
     """A Slice that names an axis twice loses the entry that takes all of it.
 
@@ -129,7 +137,7 @@ def _rounds_up(op: Any, length: Any, step: Any) -> Any:
     return op.Neg(op.Div(op.Neg(length), step))
 
 
-@rule("Neg")
+@rule("Neg", follows_tensorflow=True)
 def ceil_division(op: Builder, node: ir.Node) -> Replacement:
     """-(-length // step) rounds up again, as it does in TensorFlow.
 
@@ -159,7 +167,7 @@ def ceil_division(op: Builder, node: ir.Node) -> Replacement:
     return op.Div(op.Add(length, op.Sub(step, 1)), step)
 
 
-@rule("ScatterND", "GatherND")
+@rule("ScatterND", "GatherND", later=[TRACT, OPENVINO])
 def negative_indices(op: Builder, node: ir.Node) -> Replacement:
     """Indices that count from the end, which tract refuses here, count from the start.
 

@@ -8,10 +8,10 @@ import onnx_ir as ir
 from audionnx.graph.nodes import bodies_of, inputs, made_by, operator
 from audionnx.graph.sizes import Axis, leaves
 from audionnx.rewrite.builder import FLOAT, INT32, INT64, Builder
-from audionnx.rewrite.rule import Replacement, rule
+from audionnx.rewrite.rule import EVERY, OPENVINO, ORT, TRACT, Replacement, rule
 
 
-@rule()
+@rule(first=EVERY, early=True)
 def index_types(op: Builder, node: ir.Node) -> Replacement:
     """int32 indices and shapes become int64 where the standard requires it.
 
@@ -39,7 +39,7 @@ def index_types(op: Builder, node: ir.Node) -> Replacement:
 DOUBLE = ir.DataType.DOUBLE
 
 
-@rule()
+@rule(first=[ORT], later=[TRACT])
 def float64(op: Builder, node: ir.Node) -> Replacement:
     """An operator with no float64 kernel computes in float32.
 
@@ -78,7 +78,7 @@ def _lacks_kernel(operator: str, opset: int) -> bool:
     return "tensor(float)" in types and "tensor(double)" not in types
 
 
-@rule("Pow")
+@rule("Pow", first=[TRACT])
 def mixed_power(op: Builder, node: ir.Node) -> Replacement:
     """An exponent takes the type of its base.
 
@@ -93,7 +93,7 @@ def mixed_power(op: Builder, node: ir.Node) -> Replacement:
     return op.Pow(base, op.cast(exponent, base.dtype))
 
 
-@rule("CumSum", "Add", "Sub", "Mul")
+@rule("CumSum", "Add", "Sub", "Mul", later=[TRACT])
 def integer_data(op: Builder, node: ir.Node) -> Replacement:
     """Running sums of int64, and lengths mixed with data, are kept from tract's symbols.
 
@@ -123,7 +123,7 @@ def _is_length(op: Builder, value: ir.Value) -> bool:
     return any(isinstance(leaf, Axis) for size in sizes.flat for leaf in leaves(size))
 
 
-@rule()
+@rule(later=[TRACT])
 def integer_outputs(op: Builder, node: ir.Node) -> Replacement:
     """An int64 output leaves tract as plain numbers.
 
@@ -139,7 +139,7 @@ def integer_outputs(op: Builder, node: ir.Node) -> Replacement:
     return op.CastLike(op.copy(node, node.inputs)[0], 0)  # a Cast would give symbols again
 
 
-@rule("RandomNormalLike", "RandomUniformLike")
+@rule("RandomNormalLike", "RandomUniformLike", first=[TRACT])
 def random_like(op: Builder, node: ir.Node) -> Replacement:
     """A Random...Like node gets a name that tract recognises.
 
@@ -155,7 +155,7 @@ def random_like(op: Builder, node: ir.Node) -> Replacement:
     return outputs
 
 
-@rule("Where")
+@rule("Where", first=[ORT], later=[TRACT, OPENVINO])
 def boolean_where(op: Builder, node: ir.Node) -> Replacement:
     """A Where that chooses between booleans, which ONNX Runtime lacks, becomes And and Or.
 

@@ -6,13 +6,27 @@ import numpy as np
 import onnx_ir as ir
 
 from audionnx.graph.builder import END
-from audionnx.graph.nodes import attribute, constant, inputs, is_used
+from audionnx.graph.nodes import POOLS, attribute, constant, inputs, is_used
 from audionnx.graph.sizes import formula
 from audionnx.rewrite.builder import INT32, Builder, Declined
-from audionnx.rewrite.rule import Replacement, rule
+from audionnx.rewrite.rule import EVERY, OPENVINO, ORT, TRACT, Replacement, cures, known_fault, rule
 
 
-@rule("Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool")
+def _is_dilated_same_pool(node: ir.Node) -> bool:
+    is_same = "SAME" in attribute(node, "auto_pad", "")
+    return node.op_type in POOLS and is_same and max(attribute(node, "dilations", [1])) > 1
+
+
+@cures(ORT, "ignores a pool's dilation when it pads to SAME", _is_dilated_same_pool)
+@rule(
+    "Conv",
+    "ConvTranspose",
+    "MaxPool",
+    "AveragePool",
+    "LpPool",
+    later=[ORT],
+    first=[TRACT, OPENVINO],
+)
 def auto_pad(op: Builder, node: ir.Node) -> Replacement:
     """auto_pad becomes explicit pads.
 
@@ -45,7 +59,7 @@ def auto_pad(op: Builder, node: ir.Node) -> Replacement:
     return op.copy(node, node.inputs, auto_pad=None, pads=pads)
 
 
-@rule("ConvTranspose")
+@rule("ConvTranspose", follows_tensorflow=True)
 def transposed_padding(op: Builder, node: ir.Node) -> Replacement:
     """A ConvTranspose with an output_shape is cropped where TensorFlow crops it.
 
@@ -67,7 +81,12 @@ def transposed_padding(op: Builder, node: ir.Node) -> Replacement:
     return x
 
 
-@rule("AveragePool", "MaxPool")
+def _rounds_up(node: ir.Node) -> bool:
+    return bool(attribute(node, "ceil_mode")) and "SAME" not in attribute(node, "auto_pad", "")
+
+
+@cures(OPENVINO, "misreads a pool's last window under ceil_mode", _rounds_up)
+@rule("AveragePool", "MaxPool", later=EVERY)
 def ceil_mode(op: Builder, node: ir.Node) -> Replacement:
     """A pool that rounds its length up becomes one that rounds down, with more padding.
 
@@ -110,7 +129,7 @@ def ceil_mode(op: Builder, node: ir.Node) -> Replacement:
     return op.Div(total, count)
 
 
-@rule("Conv")
+@rule("Conv", later=[TRACT])
 def unit_stride(op: Builder, node: ir.Node) -> Replacement:
     """A stride along an axis that holds one window becomes 1.
 
@@ -131,7 +150,7 @@ def unit_stride(op: Builder, node: ir.Node) -> Replacement:
     return op.copy(node, node.inputs, strides=plain) if plain != list(strides) else None
 
 
-@rule("Pad")
+@rule("Pad", later=[ORT], first=[TRACT, OPENVINO])
 def pad_modes(op: Builder, node: ir.Node) -> Replacement:
     """A negative Pad becomes a Slice, and a wrapping one a Concat of the two ends.
 
@@ -182,3 +201,15 @@ def _wrapped(op: Builder, x: ir.Value, axis: int, before: int, after: int) -> ir
     if after:
         parts.append(op.Gather(x, op.Mod(op.value(np.arange(after), INT32), length), axis=axis))
     return op.Concat(*parts, axis=axis)
+
+
+def _resamples_unusually(node: ir.Node) -> bool:
+    policy = attribute(node, "keep_aspect_ratio_policy", "stretch")
+    return bool(attribute(node, "antialias")) or policy != "stretch"
+
+
+known_fault(TRACT, ["GlobalLpPool"], "divides this pool by its size")
+known_fault(OPENVINO, ["LpPool"], "misreads a pool's last window under ceil_mode", _rounds_up)
+known_fault(
+    OPENVINO, ["Resize"], "ignores antialias and keep_aspect_ratio_policy", _resamples_unusually
+)

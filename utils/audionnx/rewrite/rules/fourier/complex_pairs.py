@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from audionnx.graph.nodes import attribute, constant, inputs, made_by, operator
 from audionnx.rewrite.builder import FLOAT, Builder, Declined
-from audionnx.rewrite.rule import Replacement, rule
+from audionnx.rewrite.rule import EVERY, Replacement, rule
 from audionnx.rewrite.rules.fourier import matrices
 from audionnx.rewrite.rules.fourier.matrices import Pair, each, multiply
 
@@ -35,7 +35,7 @@ def is_leftover(node: onnx.NodeProto) -> bool:
     return node.op_type in LEFTOVERS and node.domain in _DOMAINS
 
 
-@rule()
+@rule(first=EVERY, early=True)
 def complex_pairs(op: Builder, node: ir.Node) -> Replacement:
     """Complex tensors become pairs of real ones, and FFTs become MatMuls.
 

@@ -8,10 +8,10 @@ import onnx_ir as ir
 from audionnx.graph.nodes import attribute, inputs
 from audionnx.graph.sizes import Size, formula
 from audionnx.rewrite.builder import INT32, Builder, Declined
-from audionnx.rewrite.rule import Replacement, rule
+from audionnx.rewrite.rule import EVERY, OPENVINO, ORT, TRACT, Replacement, cures, rule
 
 
-@rule("Col2Im")
+@rule("Col2Im", first=[TRACT, OPENVINO])
 def col2im(op: Builder, node: ir.Node) -> Replacement:
     """Col2Im becomes an overlap-add of padded slices.
 
@@ -57,7 +57,12 @@ def _overlap_add(op: Builder, frames: ir.Value, size: int, hop: int, dilation: i
     return op.Reshape(functools.reduce(op.Add, shifted), [0] * (last - 1) + [-1])
 
 
-@rule("ScatterND")
+def _adds_up(node: ir.Node) -> bool:
+    return attribute(node, "reduction", "none") != "none"
+
+
+@cures(ORT, "loses some of a ScatterND's updates on several threads", _adds_up)
+@rule("ScatterND", first=EVERY, optional=[TRACT, OPENVINO])
 def scatter_reduction(op: Builder, node: ir.Node) -> Replacement:
     """A ScatterND that adds up becomes a ScatterElements, whose threads do not race.
 

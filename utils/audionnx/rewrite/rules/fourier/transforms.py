@@ -6,11 +6,11 @@ import onnx_ir as ir
 from audionnx.graph.nodes import attribute, constant, inputs
 from audionnx.graph.sizes import formula
 from audionnx.rewrite.builder import INT32, Builder, Declined
-from audionnx.rewrite.rule import Replacement, rule
+from audionnx.rewrite.rule import EVERY, OPENVINO, ORT, Replacement, cures, rule
 from audionnx.rewrite.rules.fourier import matrices
 
 
-@rule("STFT")
+@rule("STFT", first=EVERY, optional=[ORT])
 def stft(op: Builder, node: ir.Node) -> Replacement:
     """STFT becomes a Conv, or two stages of MatMuls.
 
@@ -47,7 +47,8 @@ def stft(op: Builder, node: ir.Node) -> Replacement:
     return matrices.join(op, matrices.transform(op, frames, size, bins))
 
 
-@rule("DFT")
+@cures(OPENVINO, "gets the shape or the axis of a DFT wrong")
+@rule("DFT", first=EVERY, optional=[ORT])
 def dft(op: Builder, node: ir.Node) -> Replacement:
     """DFT becomes one or two stages of MatMuls.
 

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from audionnx.graph.nodes import attribute, bodies_of, made_by, operator
 from audionnx.rewrite.builder import FLOAT, INT64, Builder, Declined
-from audionnx.rewrite.rule import Replacement, rule
+from audionnx.rewrite.rule import OPENVINO, ORT, TRACT, Replacement, rule
 from audionnx.rewrite.rules.loops.counted import CountedLoop, appended, joins
 from audionnx.rewrite.rules.loops.vectorise import Rows, Vectoriser
 
@@ -20,7 +20,7 @@ class Growth:
     inner: CountedLoop | None = None
 
 
-@rule("Loop")
+@rule("Loop", later=[ORT], first=[TRACT, OPENVINO])
 def duration_expansion(op: Builder, node: ir.Node) -> Replacement:
     """A Loop that repeats each row becomes a Gather.
 

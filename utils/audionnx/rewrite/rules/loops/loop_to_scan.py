@@ -4,9 +4,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from audionnx.graph.nodes import attribute, bodies_of, constant, inputs, operator
+from audionnx.graph.nodes import attribute, bodies_of, constant, inputs, made_by, operator
 from audionnx.rewrite.builder import INT64, Builder, Declined
-from audionnx.rewrite.rule import Replacement, rule
+from audionnx.rewrite.rule import OPENVINO, TRACT, Replacement, cures, rule
 from audionnx.rewrite.rules.loops.counted import (
     CountedLoop,
     appended,
@@ -17,7 +17,12 @@ from audionnx.rewrite.rules.loops.counted import (
 )
 
 
-@rule("Loop")
+def _appends_to_a_started_list(node: ir.Node) -> bool:
+    return any(made_by(value, "SequenceConstruct", "SequenceInsert") for value in node.inputs)
+
+
+@cures(OPENVINO, "drops the first items of a Loop's list", _appends_to_a_started_list)
+@rule("Loop", first=[TRACT], later=[OPENVINO])
 def loop_to_scan(op: Builder, node: ir.Node) -> Replacement:
     """A Loop with results of a fixed size becomes a Scan.
 

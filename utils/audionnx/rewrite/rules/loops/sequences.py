@@ -5,11 +5,11 @@ import onnx_ir as ir
 
 from audionnx.graph.nodes import attribute, constant, inputs, made_by
 from audionnx.rewrite.builder import Builder, Declined
-from audionnx.rewrite.rule import Replacement, rule
+from audionnx.rewrite.rule import OPENVINO, ORT, TRACT, Replacement, rule
 from audionnx.rewrite.rules.loops.counted import items_of, join_items, join_rows, keeps_axis
 
 
-@rule("SequenceAt", "SequenceLength", "ConcatFromSequence")
+@rule("SequenceAt", "SequenceLength", "ConcatFromSequence", later=[ORT], first=[TRACT, OPENVINO])
 def sequences(op: Builder, node: ir.Node) -> Replacement:
     """Reading from a Sequence becomes reading from tensors.
 
