@@ -143,6 +143,15 @@ def test_int8_weights_cannot_saturate_on_any_cpu(unsigned):
     assert not peaks if unsigned else max(peaks) <= 64
 
 
+def test_signed_weights_that_are_there_already_are_refused():
+    body = """q, scale, zero = DynamicQuantizeLinear(x)  [old] p = MatMulInteger(q, signed, zero)
+        a = Cast <to = 1> (p)  y = MatMul(a, w)"""
+    model = model_of(body, w=W)
+    model.graph.initializer.append(numpy_helper.from_array(np.full((64, 64), 99, "i1"), "signed"))
+    with pytest.raises(ax.InputError, match="'old' already has signed"):
+        ax.shrink(model, "int8", {"x": X})
+
+
 def test_a_target_out_of_reach_is_not_claimed():
     result = ax.shrink(outlier(), "int8", {"x": X}, min_snr=120)
     assert not result.reached and "out of reach" in str(result)

@@ -17,6 +17,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from audionnx.errors import InputError
 from audionnx.graph.nodes import attribute, operator
 from audionnx.graph.walk import subgraphs
 from audionnx.transform.precision.source import Source, set_nodes
@@ -28,12 +29,17 @@ WEIGHTS = {"MatMul": [1, 0], "Gemm": [1], "Conv": [1], "ConvTranspose": [1], "Ga
 WEIGHTS |= {"LSTM": [1, 2], "GRU": [1, 2], "RNN": [1, 2]}
 SMALLEST_TABLE = 1024  # a Gather from fewer numbers is no embedding
 BLOCK = 32
+_INTEGER_PRODUCTS = """
+    ConvInteger DynamicQuantizeLSTM DynamicQuantizeMatMul MatMulInteger MatMulIntegerToFloat QGemm
+    QLinearConv QLinearMatMul
+    """.split()
 
 
 class Int8:
     """`candidates` are the nodes that have weights. Each output channel gets its own scale."""
 
     def __init__(self, source: Source, *, unsigned: bool) -> None:
+        _refuse_signed_weights(source)
         self.source, self.unsigned = source, unsigned
         self.candidates = [name for name, node in source.nodes.items() if self.weights_of(node)]
         self.unconverted: dict[str, str] = {}
@@ -164,6 +170,19 @@ class Int8:
         for new in graph.node:
             new.input[:] = [renamed.get(name, name) for name in new.input]
         return [*graph.node, *after]
+
+
+def _refuse_signed_weights(source: Source) -> None:
+    """In a model that is partly quantized already, they would saturate in the result too."""
+    for name, node in source.nodes.items():
+        if node.op_type in _INTEGER_PRODUCTS:
+            stored = (source.array(given) for given in node.input if given in source.weights)
+            if any(a.dtype == np.int8 and np.abs(a.astype(int)).max() > 64 for a in stored):
+                raise InputError(
+                    f"The node {source.names[name]!r} already has signed int8 weights, which "
+                    "saturate on an x86 CPU without VNNI.",
+                    advice="Start from the float32 model.",
+                )
 
 
 def _quantize(graph: onnx.GraphProto, unsigned: bool) -> onnx.GraphProto:

@@ -73,19 +73,26 @@ class Check:
         ]
 
     def verdict(self, stream: PieceStream) -> Verdict:
-        verdicts = []
+        """A recording on which the offline model is not finite can only show a difference."""
+        matched: dict[str, Verdict] = {}
         for trial, wanted in self._answers:
             outcome = Outcome([_whole(stream, self._layout, trial.calls[0])])
             expected = {name: [value] for name, value in wanted.items()}
             with Judge(
                 self._offline, trial, self._tolerance, expected=expected, equal_nan=True
             ) as judge:
-                verdicts.append(judge.assess(outcome, Setup(), self._offline))
-            if not verdicts[-1].matches:
-                return replace(verdicts[-1], reason=f"On {trial.label}: {verdicts[-1].reason}")
-        labels = tuple(trial.label for trial, _ in self._answers)
-        worst = min(verdicts, key=lambda verdict: verdict.snr)
-        return replace(worst, checked_on=labels, against="onnxruntime, offline")
+                found = judge.assess(outcome, Setup(), self._offline)
+            if found.matches:
+                matched[trial.label] = found
+            elif found.status == "differs" or all(np.isfinite(a).all() for a in wanted.values()):
+                return replace(found, reason=f"On {trial.label}: {found.reason}")
+        if not matched:
+            raise InputError(
+                f"The offline model gives NaN or Inf, so there is no check. {found.reason}",
+                advice="Pass feeds= of real audio.",
+            )
+        worst = min(matched.values(), key=lambda verdict: verdict.snr)
+        return replace(worst, checked_on=tuple(matched), against="onnxruntime, offline")
 
     def _trials(self, reach: int, feeds: Feeds | None) -> Iterator[Iterator[Trial]]:
         chunk = self._layout.chunk
