@@ -45,6 +45,13 @@ UPSTREAM = {
         ),
         clip(90) | {"mask": noise(1, 1, 90)}, "mask",
     ),
+    "a wrong axis, and a feed that could be resized": (
+        build(
+            """(float[1, 4, T] x, float[1, 4] gain) => (float[] y) <int64[1] axis = {1}> {
+            bad = Unsqueeze(gain, axis)  y = Mul(x, bad) }"""
+        ),
+        {"x": noise(1, 4, 30), "gain": noise(1, 4)}, None,
+    ),
     "a wrong Transpose, and weights that could be stretched": (
         audio("bad = Transpose<perm=[1, 0, 2]>(f)  y = MatMul(bad, head)", head=(8, 3)),
         clip(200), None,
@@ -80,11 +87,38 @@ def test_a_model_that_fails_at_its_own_length_is_not_too_long(samples, frames):
     assert not found.certain
 
 
+def test_a_stride_that_would_just_fill_the_table_casts_doubt_on_too_long():
+    model = build(
+        """(float[1, 1, N] x) => (float[] y) <int64[1] z = {0}, int64[1] time = {2}> {
+        bad = Conv<strides=[4]>(x, w)  n = Shape<start=2>(bad)
+        p = Slice(table, z, n, time)  y = Add(bad, p) }""",
+        w=(8, 1, 8),
+        table=(1, 8, 50),
+    )
+    found = ax.diagnose(model, clip(400))
+    assert not found.certain and "strides=[8]" in found.candidates[0]
+
+
+def test_the_node_that_makes_a_negative_number_is_preferred_to_the_root():
+    model = build(
+        """(float[1, T] x) => (float[] y) <float floor = {0.1}> {
+        power = Mul(x, x)  bad = Sub(power, floor)  y = Sqrt(bad) }"""
+    )
+    found = ax.diagnose(model, {"x": noise(1, 300)})
+    assert (found.origin, found.certain) == ("bad", False)
+    assert "'y'" in found.candidates[0]
+
+
 def test_a_length_that_runs_only_by_broadcasting_is_no_cure():
     model = audio("bad = Conv<pads=[2, 2]>(f, v)  y = Add(f, bad)", v=(8, 8, 4))
     assert ax.run(model, clip(16))["y"].shape == (1, 8, 2)  # one frame meets two
     found = ax.diagnose(model, clip(100))
     assert (found.kind, found.origin, found.nearest_length) == ("branches", "bad", None)
+
+
+def test_exchanged_feeds_are_not_blamed_on_the_features():
+    model = build("(float[1, 33] a, float[1, 16] b) => (float[] y) { y = Concat<axis=1>(a, b) }")
+    assert ax.diagnose(model, {"a": noise(1, 16), "b": noise(1, 33)}).fix == "Exchange them."
 
 
 def test_silero_lacks_its_shapes_and_its_rate_in_tract():

@@ -80,7 +80,7 @@ def _rank(result: Tested) -> tuple[bool, bool, int]:
 
 def _diagnosis(best: Tested, others: list[Tested]) -> Diagnosis:
     chosen = best.hypothesis
-    rivals, doubts = dict[str | None, str](), []
+    rivals, doubts = dict[str | None, str](), list[str]()
     for other in others:
         name = other.hypothesis.blamed
         if other.cure and name != chosen.blamed and (other.holds or not best.holds):

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import onnx
@@ -29,7 +30,7 @@ def wrong_feed(case: Case, feeds: Feeds) -> Hypothesis | None:
     unknown = [name for name in feeds if name not in specs]
     if not (missing or unknown or errors):
         return None
-    corrected: Arrays = {name: value for name, value in feeds.items() if name in specs}
+    corrected: dict[str, Any] = {name: value for name, value in feeds.items() if name in specs}
     findings = []
     for name in errors:
         found, corrected[name] = _misfit(model, specs[name], feeds[name], errors[name])
@@ -37,6 +38,12 @@ def wrong_feed(case: Case, feeds: Feeds) -> Hypothesis | None:
 
     if missing or unknown:
         return _wrong_names(case, missing, unknown, corrected).but(*map(str, errors.values()))
+    for a, b in itertools.combinations(errors, 2):  # as happens when they are passed by position
+        exchanged = {**feeds, a: feeds[b], b: feeds[a]}
+        change = Change("with the two exchanged", feeds=exchanged, test=_is_taken)
+        if case.is_cured_by(change):
+            cause = f"inputs {a!r} and {b!r} were given each other's arrays."
+            return Hypothesis("wrong_feed", cause, "Exchange them.", changes=[change], origin=a)
     change = Change("with feeds of that shape and type", feeds=corrected, test=_is_taken)
     return findings[0].but(*map(str, list(errors.values())[1:]), changes=[change])
 
@@ -122,7 +129,8 @@ def _misfit(
             fix = f"Swap its axes {a} and {b}, which gives {shape_text(turned.shape)}."
             return found.but(fix=fix), turned
     axes = _wrong_axes(spec, array)
-    fitted = np.resize(array, [wanted[i] if i in axes else n for i, n in enumerate(array.shape)])
+    sizes = zip(wanted, array.shape, strict=True)
+    fitted = np.resize(array, [size if isinstance(size, int) else n for size, n in sizes])
     size = wanted[axes[0]]
     if len(axes) > 1 or is_state(spec):
         return found.but(fix=f"Feed {shape_text(wanted)}. Check the order of the axes too."), fitted

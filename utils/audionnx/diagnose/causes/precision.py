@@ -28,6 +28,7 @@ def deeper_causes(case: Case, found: Hypothesis) -> Iterator[Hypothesis]:
             yield from _narrow_type(case, found, first, first.step)
         yield from _too_short(case, found, first.step)
         yield from _odd_feeds(case, found, first.step)
+        yield from _lost_sign(case, found, first.step)
 
 
 def _narrow_type(case: Case, found: Hypothesis, first: Value, origin: Step) -> Iterator[Hypothesis]:
@@ -109,6 +110,22 @@ def _odd_feeds(case: Case, found: Hypothesis, origin: Step) -> Iterator[Hypothes
         path = [*origin.outputs[:1], *path_to(value, upstream)]
         changes = [Change("with that change", feeds=case.feeds | {name: cured})]
         yield found.but(cause=cause, fix=fix, path=path, changes=changes)
+
+
+def _lost_sign(case: Case, found: Hypothesis, origin: Step) -> Iterator[Hypothesis]:
+    """A root or a logarithm gets a negative number. Which node first made one?"""
+    upstream = ancestry(origin.inputs, lambda value: value.low < 0)
+    negative = [value for value in upstream if value.low < 0 and not value.constant]
+    if origin.op not in ("Sqrt", "Log") or not negative or any(v.is_input for v in negative):
+        return
+    path = [*origin.outputs[:1], *path_to(negative[-1], upstream)]
+    if (reader := path[-2].step) and path[-1] in reader.inputs:
+        slot, least = reader.inputs.index(path[-1]), np.array(1e-4, path[-1].dtype)
+        clamped = cures.with_node_before(case.tracer.model, reader, slot, "Max", least)
+        changes = [Change(f"with the result of {mention(path[-1])} clamped", clamped)]
+        cause = f"{mention(path[-1])} goes down to {path[-1].low:.3g}, so {found.cause}"
+        fix = "Check that node against the source model. If it is right, clamp its result."
+        yield found.but(cause=cause, fix=fix, path=path, changes=changes, has_rivals=True, weight=2)
 
 
 def training_mode(case: Case) -> Hypothesis | None:

@@ -83,8 +83,10 @@ def second_run(case: Case) -> Iterator[Hypothesis]:
     kept = f"{cause} keeps something from one run to the next."
     found = Hypothesis("second_run", kept, "Open a new session for each run.")
     yield found
-    settings = {"onnxruntime": _MEMORY | _LAST_RESORTS | {"threads": 1}, "openvino": {"threads": 1}}
-    for key, value in settings.get(case.family, {}).items():
+    settings: dict[str, object] = {} if case.runtime == "tract" else {"threads": 1}
+    if case.family == "onnxruntime":
+        settings = {**_MEMORY, **_LAST_RESORTS, **settings}
+    for key, value in settings.items():
         words = f"{cause} reuses memory between runs, wrongly." if key in _MEMORY else kept
         changes = [_setting(case, **{key: value})]
         yield found.but(cause=words, fix=f"Set {key}={value}.", changes=changes, is_guess=True)

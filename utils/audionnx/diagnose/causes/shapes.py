@@ -263,7 +263,7 @@ def _by_experiment(case: Case, step: Step) -> Hypothesis | None:
                 case.working_feeds = case.feeds | {name: other}
                 return Hypothesis("wrong_feed", cause, fix, path_to(value, found))
     # An input may also act through the condition of an If, so try them all.
-    if name := case.curing_input(list(case.feeds)):
+    if name := case.curing_input(list(case.feeds)) or "":
         value = case.values[name]
         held = f" ({contents(value)})" if contents(value) else ""
         cause = f"The values of input {name!r}{held} make {mention(step)} fail; ordinary ones work."

@@ -23,7 +23,7 @@ from audionnx.graph.nodes import POOLS, attribute, stored_tensors
 from audionnx.graph.signature import Arrays, input_specs
 from audionnx.report import shape_text
 from audionnx.tracing.trace import Step, Value
-from audionnx.tracing.tracer import ancestry, path_to
+from audionnx.tracing.tracer import Tracer, ancestry, path_to
 
 MAX_SUSPECTS = 8  # of each sort, nearest first
 SHAPE_ENTRIES = 8  # a longer constant is data, not a shape
@@ -168,8 +168,9 @@ def _setting_words(case: Case, read: Hypothesis, name: str, cured: Arrays) -> tu
         return case.is_cured_by(Change("", feeds=cured | {name: np.full_like(old, number)}))
 
     good = edge(bad, int(new.flat[0]), runs)
-    if read.kind in ("too_long", "index") and good < bad:
-        cause = f"input {name!r} is {bad}, so this chunk runs past the end of a table, and {fails}."
+    table = next((value for value in read.path[-1:] if value.constant), None)
+    if table and read.kind in ("too_long", "index", "bad_size", "invalid_graph") and good < bad:
+        cause = f"input {name!r} is {bad}, so this chunk runs past the end of {mention(table)}."
         fix = (
             f"With this chunk, keep {name!r} at or below {good}. Reset the stream, its caches "
             "included, before it gets there, or export the model with a longer table."
@@ -184,8 +185,8 @@ def _nodes(
 ) -> Iterator[Hypothesis]:
     """A node upstream with one wrong setting. Once that is put right, every length runs."""
     assert read.step
-    if read.kind in ("too_long", "too_short") and not is_own:
-        return  # a limit that was seen to hold, and that any change of stride would move
+    if read.kind == "too_short" and not is_own:
+        return  # more padding anywhere would cure that
     length = Lengths(case).length
     # A few more samples seldom make another frame, so much longer inputs are tried too.
     lengths = [length + n for n in (1, 2, 3, *(length * part // 7 for part in range(1, 7)))]
@@ -198,9 +199,20 @@ def _nodes(
         if count < MAX_SUSPECTS and (first := next(changes, None)):
             count += 1
             for change in itertools.chain([first], changes):
-                if case.is_cured_by(change):
+                if case.is_cured_by(change) and not _is_luck(case, change, read.step, value):
                     holds = is_own or all(_runs_at(case, change, lengths))
                     yield _blaming_node(read, path_to(value, upstream), change, holds)
+
+
+def _is_luck(case: Case, cure: Change, failed: Step, changed: Value) -> bool:
+    """A size that clashed has only become 1, which broadcasts against anything."""
+    assert cure.model and changed.step
+    if changed.step.op.startswith(("Unsqueeze", "Reduce")):  # an axis of 1 is their purpose
+        return False
+    with Tracer(cure.model, case.timeout) as tracer:
+        shapes = tracer.trace(case.feeds).shapes
+    sizes = [size for pair in clashing(failed) for size in pair if size.is_axis and size.number > 1]
+    return any(shapes.get(size.value.name, ())[size.index :][:1] == (1,) for size in sizes)
 
 
 def _blaming_node(read: Hypothesis, path: list[Value], cure: Change, holds: bool) -> Hypothesis:
@@ -211,12 +223,16 @@ def _blaming_node(read: Hypothesis, path: list[Value], cure: Change, holds: bool
     )
     fix = f"Export the model again, or edit it: it runs {cure.how}."
     found = Hypothesis("branches", cause, fix, path, [cure], weight=2 if holds else 0)
-    # Where a size is baked in, no cure of one node could hold at another length.
-    return found.but(holds=lambda _: holds or read.kind == "baked_size")
+    # Beside a baked size or a table, no cure of one node could hold at every length.
+    return found.but(holds=lambda _: holds or read.kind in ("baked_size", "too_long"))
 
 
 def _other_nodes(case: Case, step: Step, read: Hypothesis, gaps: Gaps) -> Iterator[Change]:
     model = case.tracer.model
+    if read.kind == "index" and step.name == read.blamed:
+        return
+    if read.kind == "too_long" and step.op not in (*WINDOWED, "Add", "Sub"):
+        return  # only what sets the number of frames, or shifts them, can overrun a table
     for key, setting in _usual_attributes(step, gaps):
         if setting != attribute(step.node, key):
             changed = cures.with_attributes(model, step, **{key: setting})
@@ -225,6 +241,12 @@ def _other_nodes(case: Case, step: Step, read: Hypothesis, gaps: Gaps) -> Iterat
         is_setting = "int" in value.dtype or step.op == "Resize"
         if value.constant and is_setting and value not in read.path[-1:]:
             yield from itertools.islice(_other_numbers(model, value, gaps), 6)
+    axes = step.input(1) if step.op.startswith(("Unsqueeze", "Reduce")) else None
+    if axes and axes.constant and axes.shape == (1,):
+        for axis in range(len(step.outputs[0].shape)):  # other nodes may share that constant
+            shift = np.int64(axis - axes.numbers[0])
+            changed = cures.with_node_before(model, step, 1, "Add", shift)
+            yield Change(f"with axes=[{axis}] on {mention(step)}", changed)
 
 
 def _usual_attributes(step: Step, gaps: Gaps) -> Iterator[tuple[str, object]]:
@@ -243,7 +265,8 @@ def _usual_attributes(step: Step, gaps: Gaps) -> Iterator[tuple[str, object]]:
         if step.op == "ConvTranspose" and stride > 1:
             yield from (("output_padding", [*(0 for _ in others), n]) for n in (0, stride - 1))
         for small, large in map(sorted, gaps[:1]):
-            if small and (ratio := round(large / small)) > 1:
+            ratio = round(large / max(small, 1))
+            if ratio > 1 and abs(large - ratio * small) <= ratio:
                 yield "strides", [*others, stride * ratio]
                 yield "strides", [*others, max(1, stride // ratio)]
     elif step.op == "Transpose" and rank <= 4:
