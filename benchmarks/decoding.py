@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime as ort
 
 import audionnx as ax
-from audionnx.report import Table
+from audionnx.core.report import Table
 
 PROMPT, END, ROUNDS = [50258, 50259, 50359, 50363], 50257, 3
 Step = Callable[[list[int], bool], np.ndarray]

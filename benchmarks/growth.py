@@ -16,7 +16,7 @@ import onnx
 import soundfile
 
 import audionnx as ax
-from audionnx.graph.text import parse
+from audionnx import parse_model as parse
 
 
 def chain(nodes: int) -> onnx.ModelProto:

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import audionnx as ax
-from audionnx.graph.nodes import default_opset
+from audionnx.core.nodes import default_opset
 
 # Runs under the old Python, and under this one for the reference.
 PLAY = """

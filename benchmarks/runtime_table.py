@@ -12,9 +12,9 @@ import numpy as np
 import onnx
 
 import audionnx as ax
-from audionnx.compare.runtimes import Row
-from audionnx.files import atomic_write
-from audionnx.graph.signature import Arrays
+from audionnx.core.files import atomic_write
+from audionnx.core.signature import Arrays
+from audionnx.tools.compare.runtimes import Row
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "runtimes.md"
 START, END = "<!-- table -->", "<!-- end of table -->"

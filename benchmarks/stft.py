@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 
 import audionnx as ax
-from audionnx.report import Table
-from audionnx.runtimes.run import open_in_process
+from audionnx.core.report import Table
+from audionnx.core.session import Session
 
 SIZES = [(400, 160), (512, 128), (1024, 256), (2048, 512), (4096, 1024)]
 ROUNDS = 15
@@ -28,7 +28,7 @@ def measure(audio: np.ndarray, size: int, hop: int) -> list[object]:
     feeds = {"x": audio[None, :, None]}
     original = stft_model(window, hop)
     models = [original, ax.rewrite(original, "onnxruntime", feeds).model]
-    sessions = [open_in_process(model, "onnxruntime", {"threads": 1}) for model in models]
+    sessions = [Session(model, "onnxruntime", {"threads": 1}, in_process=True) for model in models]
     best = [np.inf, np.inf]
     for _ in range(ROUNDS):  # in turn, so that a busy machine slows both alike
         for index, session in enumerate(sessions):

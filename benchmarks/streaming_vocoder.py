@@ -16,9 +16,9 @@ import onnx
 import onnxruntime
 
 import audionnx as ax
-from audionnx.graph.feeds import plausible_feeds
-from audionnx.report import Table
-from audionnx.runtimes.run import open_in_process
+from audionnx.core.inputs import plausible_feeds
+from audionnx.core.report import Table
+from audionnx.core.session import Session
 
 PHONEMES = "ðə fˈɜːst wˈɜːdz ɑːɹ hˈɜːd wˌaɪl ðə ɹˈɛst ʌvðə sˈɛntəns ɪz stˈɪl bˌiːɪŋ kəmpjˈuːɾᵻd."  # noqa: RUF001
 FRAMES, HOP, MARGIN = 431, 256, 11  # 5 s, and the context that overlapping needs on each side
@@ -41,7 +41,10 @@ def vocoder_and_frames() -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
 
 def speakers(vocoder: onnx.ModelProto, feeds: dict, chunks: list[int]) -> dict[str, Speaker]:
     ((name, frames),) = feeds.items()
-    session, output = open_in_process(vocoder, "onnxruntime", ONE_THREAD), "/dec/Tanh_output_0"
+    session, output = (
+        Session(vocoder, "onnxruntime", ONE_THREAD, in_process=True),
+        "/dec/Tanh_output_0",
+    )
 
     def overlapping(chunk: int) -> Speaker:
         def speak() -> Iterator[np.ndarray]:

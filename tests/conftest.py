@@ -2,7 +2,6 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import audionnx as ax
-from audionnx.runtimes.process import reusing_workers
 
 settings.register_profile(
     "seeded",
@@ -13,13 +12,6 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def warm_workers():
-    """Starting Python for each small model would double the time that the tests take."""
-    with reusing_workers():
-        yield
 
 
 @pytest.fixture(scope="session")

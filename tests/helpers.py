@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 import audionnx as ax
-from audionnx.graph.text import parse as parse
-from audionnx.ports.rust_port import build_rust_port
+from audionnx.tools.ports.rust_port import build_rust_port
 
 ROOT = Path(__file__).resolve().parents[1]
 

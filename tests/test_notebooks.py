@@ -12,7 +12,7 @@ import nbformat
 import pytest
 
 import audionnx as ax
-from audionnx.assets import manifest
+from audionnx.core.assets import manifest
 from audionnx.show.optional import SKIPPED
 from helpers import ROOT, fetched, rust_programs, unavailable
 

@@ -46,7 +46,7 @@ jobs:
       - run: rustup update stable && rustup component add clippy rustfmt
       - run: python -m pip install -e ".[show]" hypothesis nbval pytest
       - run: cargo install tract-cli@0.23.9 --debug --no-default-features --features onnx
-      - run: pytest tests/rust/slow_burn.py tests/rust/slow_tract_cli.py
+      - run: pytest tests/examples/rust/slow_burn.py tests/examples/rust/slow_tract_cli.py
 
   lowest:
     name: The lower bounds in pyproject.toml
@@ -62,5 +62,4 @@ jobs:
           uv pip install --torch-backend cpu hypothesis markdown-it-py nbval pytest
           silero-vad==6.2.3 "torch==2.10.*" "torchaudio==2.10.*"
       - run: >-
-          .venv/bin/pytest tests/basics tests/stream tests/speed tests/verify tests/repair
-          --ignore tests/basics/test_front_door.py
+          .venv/bin/pytest tests/core tests/tools/batching tests/verify tests/tools/repair

@@ -5,7 +5,7 @@ import pytest
 from onnx import numpy_helper
 
 import audionnx as ax
-from audionnx.runtimes.trials import as_trial
+from audionnx.core.state import as_trial
 from audionnx.verify.bisect import fewest, shortest_prefix
 from audionnx.verify.judge import Judge
 from helpers import fetched, parse
@@ -51,7 +51,7 @@ def test_a_fault_that_only_silence_shows_is_found():
     with Judge(original, as_trial(original, {"x": np.float32(range(1, 9))})) as judge:
         assert judge.verdict(original, "tract").matches
         found = judge.verdict(damaged, "tract")
-    assert found.status == "differs" and found.trial.label == "silence"
+    assert found.verdict == "differs" and found.trial.label == "silence"
 
 
 def test_a_model_that_magnifies_rounding_is_undecided():

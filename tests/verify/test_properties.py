@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from onnx import numpy_helper
 
 import audionnx as ax
+from audionnx.core.nodes import ELEMENTWISE
+from audionnx.core.session import Session
 from audionnx.graph.fold import FOLDABLE
-from audionnx.graph.nodes import ELEMENTWISE
-from audionnx.runtimes.run import open_in_process
 from helpers import parse
 
 PLAIN = {"graph_optimization_level": "ORT_DISABLE_ALL", "threads": 1}
@@ -54,7 +54,7 @@ def graphs(draw):
 
 
 def outputs(model, inputs, runtime="onnxruntime"):
-    session = open_in_process(model, runtime, PLAIN if runtime == "onnxruntime" else {})
+    session = Session(model, runtime, PLAIN if runtime == "onnxruntime" else {}, in_process=True)
     return np.array([next(iter(session.run({"x0": x}).values())) for x in inputs])
 
 
@@ -113,7 +113,7 @@ def test_folding_gives_what_onnx_runtime_computes(call):
     )
     model.graph.output[0].type.tensor_type.ClearField("shape")
     wanted, got = (
-        open_in_process(one, "onnxruntime", PLAIN).run({})["y"]
+        Session(one, "onnxruntime", PLAIN, in_process=True).run({})["y"]
         for one in (model, ax.fix_inputs(model))
     )
     np.testing.assert_allclose(got, wanted, 1e-5, 1e-6, strict=True)
@@ -135,5 +135,7 @@ def test_folding_heeds_the_opset(opset, call):
     model.graph.output[0].type.tensor_type.ClearField("shape")
     fixed = ax.fix_inputs(model)
     assert [node.op_type for node in fixed.graph.node] == ["Constant"]
-    wanted, got = (open_in_process(m, "onnxruntime", PLAIN).run({})["y"] for m in (model, fixed))
+    wanted, got = (
+        Session(m, "onnxruntime", PLAIN, in_process=True).run({})["y"] for m in (model, fixed)
+    )
     np.testing.assert_array_equal(got, wanted, strict=True)

@@ -9,8 +9,8 @@ import pytest
 from onnx import numpy_helper
 
 import audionnx as ax
-from audionnx.rewrite.rule import rule
-from audionnx.runtimes.trials import as_trial
+from audionnx.core.state import as_trial
+from audionnx.tools.rewrite.rule import rule
 from audionnx.verify.judge import Judge
 from helpers import parse
 

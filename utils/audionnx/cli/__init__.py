@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 
 from audionnx import __version__
-from audionnx.errors import AudionnxError
-from audionnx.report import printable
+from audionnx.core.errors import AudionnxError
+from audionnx.core.report import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

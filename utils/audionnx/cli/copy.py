@@ -6,7 +6,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from audionnx.files import as_path, atomic_write, course_dir
+from audionnx.core.files import as_path, atomic_write, course_dir
 
 logger = logging.getLogger(__name__)
 

@@ -27,11 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from audionnx.diagnose.procedure import diagnose
-    from audionnx.diagnose.reduce import reproducer
-    from audionnx.errors import InputError
-    from audionnx.ports.feed_files import load_calls
-    from audionnx.report import print_anywhere
+    from audionnx.core.errors import InputError
+    from audionnx.core.report import print_anywhere
+    from audionnx.tools.diagnose.procedure import diagnose
+    from audionnx.tools.diagnose.reduce import reproducer
+    from audionnx.tools.ports.feed_files import load_calls
 
     if options.reproducer and not options.inputs:
         raise InputError("--reproducer needs the feeds that fail. Give them with --inputs.")

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from audionnx.assets import manifest, model_path
-from audionnx.errors import DownloadError
+from audionnx.core.assets import manifest, model_path
+from audionnx.core.errors import DownloadError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,9 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from audionnx.ports.node_port import install_node_port
-    from audionnx.ports.rust_port import build_rust_port
-    from audionnx.runtimes.releases import COURSE_RELEASES, install_release
+    from audionnx.core.releases import COURSE_RELEASES, install_release
+    from audionnx.tools.ports.node_port import install_node_port
+    from audionnx.tools.ports.rust_port import build_rust_port
 
     names = options.names or [name for name, asset in manifest().items() if asset.in_course]
     steps: list[Callable[[], Path]] = [functools.partial(model_path, name) for name in names]

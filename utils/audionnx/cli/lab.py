@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 
 from audionnx.cli.copy import copy_course
-from audionnx.extras import require
-from audionnx.files import as_path, course_dir
+from audionnx.core.errors import require
+from audionnx.core.files import as_path, course_dir
 
 PASSES_OPTIONS_ON = True
 

@@ -10,8 +10,8 @@ import json
 import warnings
 from typing import Any
 
-from audionnx.errors import InputError
-from audionnx.report import print_anywhere
+from audionnx.core.errors import InputError
+from audionnx.core.report import print_anywhere
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,10 +35,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from audionnx.graph.load import load_model
-    from audionnx.ports.feed_files import load_calls
-    from audionnx.repair.folder import check_destination
-    from audionnx.repair.procedure import repair
+    from audionnx.core.model import load_model
+    from audionnx.tools.ports.feed_files import load_calls
+    from audionnx.tools.repair.folder import check_destination
+    from audionnx.tools.repair.procedure import repair
 
     check_destination(options.out)
     model = load_model(options.model)
@@ -89,7 +89,7 @@ def _value(model: Any, name: str, text: str) -> object:
     """Numbers with commas between them, in the shape that the input declares."""
     import numpy as np
 
-    from audionnx.graph.signature import check_names, input_specs
+    from audionnx.core.signature import check_names, input_specs
 
     specs = input_specs(model, optional=True)
     check_names([name], specs)

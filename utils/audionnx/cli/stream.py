@@ -6,8 +6,8 @@ and 2 if something is missing or wrong in the arguments.
 
 import argparse
 
-from audionnx.errors import InputError
-from audionnx.report import print_anywhere, printable
+from audionnx.core.errors import InputError
+from audionnx.core.report import print_anywhere, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,11 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from audionnx.files import as_path, check_writable
-    from audionnx.graph.feeds import load_feeds
-    from audionnx.graph.load import save_model
-    from audionnx.transform.streaming.refusal import NotStreamable
-    from audionnx.transform.streaming.transform import make_streaming
+    from audionnx.core.files import as_path, check_writable
+    from audionnx.core.inputs import load_feeds
+    from audionnx.core.model import save_model
+    from audionnx.tools.streaming.refusal import NotStreamable
+    from audionnx.tools.streaming.transform import make_streaming
 
     if as_path(options.out).exists():
         raise InputError(f"{options.out} exists already. Choose another name, or delete it.")

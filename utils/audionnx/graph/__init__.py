@@ -1,1 +1,1 @@
-"""Load, describe and edit ONNX graphs without running them."""
+"""Edit a graph: work out its shapes, fold it, and write new nodes."""

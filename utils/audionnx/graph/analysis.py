@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 from onnx_shape_inference import ShapeInferenceContext, registry
 
-from audionnx.graph.nodes import POOLS, bodies_of, constant, inputs, node_name, operator
+from audionnx.core.nodes import POOLS, bodies_of, constant, inputs, node_name, operator
 from audionnx.graph.sizes import INTEGERS, MAX_ELEMENTS, Axis, Element, Size, as_array, evaluate
 
 logger = logging.getLogger(__name__)

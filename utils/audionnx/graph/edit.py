@@ -1,44 +1,16 @@
-"""Copy a caller's model so that it is safe to edit, and the edits that every layer needs."""
+"""The small edits that every tool needs."""
 
-import contextlib
-import graphlib
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 
-import numpy as np
 import onnx
+import onnx.inliner
 import onnx_ir as ir
-from onnx import numpy_helper
 
-from audionnx.errors import InputError, logged
-from audionnx.graph.load import ModelLike, as_model
-from audionnx.graph.nodes import bodies_of, is_used, operator, reads
-from audionnx.graph.walk import all_nodes, graphs
+from audionnx.core.model import copy_of, quiet_libraries
+from audionnx.core.nodes import bodies_of, graphs, is_used
 
 logger = logging.getLogger(__name__)
-
-
-def copy_of(model: ModelLike) -> onnx.ModelProto:
-    copy = onnx.ModelProto()
-    copy.CopyFrom(as_model(model))
-    return copy
-
-
-def editable(model: ModelLike) -> ir.Model:
-    """A private copy. onnx-ir tensors write through to their proto, so that is copied first."""
-    copy = copy_of(model)
-    _make_dense(copy)
-    try:
-        with quiet_libraries():
-            return ir.from_proto(copy)
-    except (ir.serde.SerdeError, NotImplementedError) as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        raise InputError(
-            f"This model can be run, but not edited: {cause}. Export it again with plain tensors "
-            "as its inputs and outputs."
-        ) from error
 
 
 def serialised(model: ir.Model) -> onnx.ModelProto:
@@ -54,17 +26,6 @@ def forget_shapes(model: ir.Model) -> None:
                 value.shape = None
 
 
-def without_recorded_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy that says nothing about its inner tensors, nor about its outputs' shapes."""
-    copy = copy_of(model)
-    for graph in graphs(copy):
-        graph.ClearField("value_info")
-        for output in graph.output:
-            if output.type.HasField("tensor_type"):
-                output.type.tensor_type.ClearField("shape")
-    return copy
-
-
 def known_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
     """The type of every value that ONNX's own inference can work out, by name."""
     try:
@@ -77,21 +38,6 @@ def known_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
         for tensor in graph.initializer:
             types[tensor.name] = onnx.helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
     return types
-
-
-def in_order(nodes: Iterable[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    """Each node after those that it reads from. Some converters leave them in another order."""
-    nodes = list(nodes)
-    producer = {name: index for index, node in enumerate(nodes) for name in node.output}
-    needs = {
-        index: [producer[name] for name in reads(node) if name in producer]
-        for index, node in enumerate(nodes)
-    }
-    if all(earlier < index for index in needs for earlier in needs[index]):
-        return nodes
-    with logged("No order exists, which is for the runtime to report", graphlib.CycleError):
-        return [nodes[index] for index in graphlib.TopologicalSorter(needs).static_order()]
-    return nodes
 
 
 def detach(node: ir.Node) -> None:
@@ -115,39 +61,6 @@ def remove_unused(graph: ir.Graph) -> None:
             del graph.initializers[name]
 
 
-@contextlib.contextmanager
-def quiet_libraries() -> Iterator[None]:
-    """Hide the warnings that the graph libraries log for each node that they pass over."""
-    loggers = map(logging.getLogger, ("onnxscript", "onnx_ir", "onnx_shape_inference"))
-    levels = {library: library.level for library in loggers}
-    for library in levels:
-        library.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        for library, level in levels.items():
-            library.setLevel(level)
-
-
-def _make_dense(model: onnx.ModelProto) -> None:
-    """onnx-ir drops sparse weights without a word."""
-    for graph in graphs(model):
-        graph.initializer.extend(map(_dense, graph.sparse_initializer))
-        graph.ClearField("sparse_initializer")
-    for node in all_nodes(model):
-        if operator(node) == "Constant" and node.attribute[0].HasField("sparse_tensor"):
-            tensor = _dense(node.attribute[0].sparse_tensor)
-            node.attribute[0].CopyFrom(onnx.helper.make_attribute("value", tensor))
-
-
-def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
-    values, places = map(numpy_helper.to_array, (sparse.values, sparse.indices))
-    array = np.zeros(sparse.dims, values.dtype)
-    flat = places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), array.shape)
-    array.flat[flat] = values
-    return numpy_helper.from_array(array, sparse.values.name)
-
-
 def with_fed_defaults_required(model: onnx.ModelProto, feeds: object) -> onnx.ModelProto:
     """An input whose default the feeds override loses it. Only ONNX Runtime would let them."""
     first = feeds[0] if isinstance(feeds, list | tuple) and feeds else feeds
@@ -159,3 +72,12 @@ def with_fed_defaults_required(model: onnx.ModelProto, feeds: object) -> onnx.Mo
     changed.graph.ClearField("initializer")
     changed.graph.initializer.extend(kept)
     return changed
+
+
+def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model with its local functions written out, or as it is if that fails."""
+    try:
+        return onnx.inliner.inline_local_functions(model) if model.functions else model
+    except Exception as error:  # a broken function is for the runtime to report
+        logger.debug("The local functions stay as they are: %r", error)
+        return model

@@ -5,19 +5,19 @@ import json
 import numbers
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from audionnx.errors import InputError
-from audionnx.graph.edit import editable, forget_shapes, serialised
-from audionnx.graph.feeds import is_rate
-from audionnx.graph.fold import fold
-from audionnx.graph.load import ModelLike, as_model
-from audionnx.graph.marks import mark_rate, mark_source
-from audionnx.graph.nodes import POOLS, RECURRENT, attribute, constant, node_name, operator
-from audionnx.graph.signature import (
+from audionnx.core.errors import InputError
+from audionnx.core.inputs import is_rate
+from audionnx.core.marks import mark_rate, mark_source
+from audionnx.core.model import ModelLike, as_model, editable
+from audionnx.core.nodes import POOLS, RECURRENT, attribute, constant, node_name, operator
+from audionnx.core.report import shape_text
+from audionnx.core.signature import (
     Dimension,
     Feeds,
     TensorSpec,
@@ -25,7 +25,9 @@ from audionnx.graph.signature import (
     input_specs,
     output_specs,
 )
-from audionnx.report import shape_text
+from audionnx.graph.edit import forget_shapes, serialised
+from audionnx.graph.fold import fold
+from audionnx.graph.window import windows_of
 
 Shapes = Mapping[str, Sequence[Dimension]]
 
@@ -43,8 +45,7 @@ def fix_inputs(
 
     Example:
         >>> import audionnx as ax
-        >>> from audionnx.graph.text import parse
-        >>> model = parse("g (float[N] x) => (float[N] y) { [minus] y = Neg(x) }")
+        >>> model = ax.parse_model("g (float[N] x) => (float[N] y) { [minus] y = Neg(x) }")
         >>> ax.describe(ax.fix_inputs(model, {"x": [512]})).outputs[0].shape
         (512,)
     """
@@ -175,16 +176,13 @@ def _impossible_shape(model: ir.Model) -> str | None:
 
 def _misfit(node: ir.Node) -> str | None:
     """The contradictions that ONNX's own shape inference lets through."""
-    shapes = [list(v.shape) if v is not None and v.shape else [] for v in node.inputs]
-    if operator(node) == "Conv" and attribute(node, "auto_pad", "NOTSET") == "NOTSET":
-        axes = len(shapes[0]) - 2
-        pads = node.attributes.get_ints("pads") or [0] * 2 * axes
-        dilations = node.attributes.get_ints("dilations") or [1] * axes
-        for axis, (size, taps) in enumerate(zip(shapes[0][2:], shapes[1][2:], strict=False)):
-            if isinstance(size, int) and isinstance(taps, int):
-                needed = (taps - 1) * dilations[axis] + 1 - pads[axis] - pads[axis + axes]
-                if size < needed:
-                    return f"it is too short, as {size} steps arrive where {needed} are needed"
+    shapes: list[list[Any]] = [
+        list(v.shape) if v is not None and v.shape else [] for v in node.inputs
+    ]
+    if operator(node) == "Conv" and all(isinstance(taps, int) for taps in shapes[1][2:]):
+        for size, window in zip(shapes[0][2:], windows_of(node, shapes[1][2:]), strict=False):
+            if isinstance(size, int) and size < window.least_length and not window.is_same:
+                return f"it is too short, with {size} steps where {window.least_length} are needed"
     if operator(node) == "Reshape" and (target := constant(node.inputs[1])) is not None:
         asked, given = target.tolist(), shapes[0]
         is_known = given and all(isinstance(size, int) and size > 0 for size in [*given, *asked])

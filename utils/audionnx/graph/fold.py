@@ -22,9 +22,8 @@ import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 from onnx_ir.passes import common as passes
 
-from audionnx.graph.analysis import Analysis
-from audionnx.graph.edit import detach, quiet_libraries, remove_unused
-from audionnx.graph.nodes import (
+from audionnx.core.model import quiet_libraries
+from audionnx.core.nodes import (
     ELEMENTWISE,
     MOVES,
     attribute,
@@ -35,6 +34,8 @@ from audionnx.graph.nodes import (
     node_name,
     operator,
 )
+from audionnx.graph.analysis import Analysis
+from audionnx.graph.edit import detach, remove_unused
 
 logger = logging.getLogger(__name__)
 

@@ -10,14 +10,13 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from audionnx.errors import InputError, logged
-from audionnx.graph.edit import editable
+from audionnx.core.errors import InputError, logged
+from audionnx.core.flow import Evidence, Flow
+from audionnx.core.model import editable, without_weights
+from audionnx.core.nodes import ELEMENTWISE, operator
+from audionnx.core.signature import TensorSpec, input_specs
 from audionnx.graph.facts import fix_inputs
-from audionnx.graph.flow import Evidence, Flow
-from audionnx.graph.nodes import ELEMENTWISE, operator
-from audionnx.graph.signature import TensorSpec, input_specs
 
-LARGE_WEIGHT = 1 << 13  # in elements
 _KEEP_A_FLAG = ("Cast", "Identity", "Not", "Reshape", "Squeeze")
 
 
@@ -122,20 +121,6 @@ def _branch(model: onnx.ModelProto, flag: TensorSpec, value: bool) -> Branch:
     for weight in [v for v in edited.graph.inputs if v.name not in given]:
         edited.graph.inputs.remove(weight)
     return Branch(value, outline, Flow(edited))
-
-
-def without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Copying a decoder's weights takes longer than all the rest, so they become inputs."""
-    graph = model.graph
-    large = {t.name: t for t in graph.initializer if np.prod(t.dims) > LARGE_WEIGHT}
-    given = [value for value in graph.input if value.name not in large]
-    given += [onnx.helper.make_tensor_value_info(n, t.data_type, t.dims) for n, t in large.items()]
-    small = [tensor for tensor in graph.initializer if tensor.name not in large]
-    light = onnx.helper.make_graph(
-        graph.node, graph.name, given, graph.output, small, None, None, graph.sparse_initializer
-    )
-    fields = {field.name: content for field, content in model.ListFields()}
-    return onnx.ModelProto(**(fields | {"graph": light}))
 
 
 def _signs_of_caching(model: onnx.ModelProto, branch: Branch, other: Branch) -> int:

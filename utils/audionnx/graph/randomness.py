@@ -5,10 +5,9 @@ import itertools
 import onnx
 import onnx.inliner
 
-from audionnx.graph.edit import copy_of, known_types
-from audionnx.graph.load import ModelLike
-from audionnx.graph.nodes import RANDOM, attribute, operator, stored_tensors
-from audionnx.graph.walk import all_nodes
+from audionnx.core.model import ModelLike, copy_of
+from audionnx.core.nodes import RANDOM, all_nodes, attribute, operator, stored_tensors
+from audionnx.graph.edit import known_types
 
 
 def is_random(model: onnx.ModelProto) -> bool:

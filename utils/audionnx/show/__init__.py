@@ -1,7 +1,7 @@
 """Plots, players and widgets for the notebooks. Importing this sets the course's plot style."""
 
 # ruff: noqa: E402
-from audionnx.extras import require
+from audionnx.core.errors import require
 
 for _module in ("matplotlib", "IPython", "soundfile"):
     require(_module, "show")

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 import matplotlib.pyplot as plt
 import onnx_ir as ir
 
-from audionnx.errors import InputError
-from audionnx.graph.edit import editable
-from audionnx.graph.load import ModelLike
-from audionnx.report import printable, shape_text
+from audionnx.core.errors import InputError
+from audionnx.core.model import ModelLike, editable
+from audionnx.core.report import printable, shape_text
 
 MAX_BOXES = 60
 FILLS = {"node": "#dcebf5", "end": "#d9f0e7", "constant": "#eeeeee", "marked": "#f9d3b8"}

@@ -7,8 +7,8 @@ import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from audionnx.files import cache_dir
-from audionnx.report import printable
+from audionnx.core.files import cache_dir
+from audionnx.core.report import printable
 from audionnx.show.optional import is_not_installed, skip
 
 

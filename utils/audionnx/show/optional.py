@@ -2,11 +2,10 @@
 
 import os
 
-from audionnx.assets import model_path
-from audionnx.errors import DownloadError, MissingExtraError, RuntimeFailure
-from audionnx.extras import require
-from audionnx.runtimes.protocol import RELEASE, RUNTIMES
-from audionnx.runtimes.releases import install_release
+from audionnx.core.assets import model_path
+from audionnx.core.errors import DownloadError, MissingExtraError, RuntimeFailure, require
+from audionnx.core.releases import install_release
+from audionnx.core.runtimes import RELEASE, RUNTIMES
 
 SKIPPED = "Part of this cell is skipped:"
 

@@ -10,7 +10,7 @@ import soundfile
 import soxr
 from IPython.display import HTML, display
 
-from audionnx.audio import as_audio
+from audionnx.core.audio import as_audio
 
 MP3_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
 

@@ -8,7 +8,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 
-from audionnx.report import Block, Report, Table
+from audionnx.core.report import Block, Report, Table
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. RED marks what is wrong.
 BLUE, ORANGE, GREEN, RED, PURPLE = "#0072B2", "#E69F00", "#009E73", "#c62828", "#CC79A7"

@@ -4,11 +4,11 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 
-from audionnx.diagnose.result import Diagnosis
-from audionnx.errors import InputError
-from audionnx.report import printable
+from audionnx.core.errors import InputError
+from audionnx.core.report import printable
 from audionnx.show.drawing import FILLS
 from audionnx.show.plots import GREY, RED, WIDTH_INCHES
+from audionnx.tools.diagnose.result import Diagnosis
 
 MAX_ROWS = 40
 

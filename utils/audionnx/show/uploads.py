@@ -8,8 +8,8 @@ from typing import Any
 
 from IPython.display import display
 
-from audionnx.extras import require
-from audionnx.files import as_path
+from audionnx.core.errors import require
+from audionnx.core.files import as_path
 
 
 def recording(path: str | os.PathLike[str]) -> Path:

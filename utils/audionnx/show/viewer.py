@@ -8,9 +8,8 @@ from pathlib import Path
 
 from IPython.display import IFrame
 
-from audionnx.errors import AudionnxError
-from audionnx.extras import require
-from audionnx.graph.load import ModelLike, as_model
+from audionnx.core.errors import AudionnxError, require
+from audionnx.core.model import ModelLike, as_model
 
 # Netron has one model a process, so each viewer gets a process. It ends when its input closes.
 # The policy keeps its page from reaching analytics. With the cookie, it does not ask to send any.

@@ -1,1 +1,1 @@
-"""The one place that says whether a result is right. docs/verdicts.md explains the rules."""
+"""Trace a run, and judge it. This is the one place that says whether a result is right."""

@@ -2,15 +2,15 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from audionnx.errors import InputError
-from audionnx.metrics import LARGE, absolute_error, allowed_error, snr, thinned, typical_size
-from audionnx.report import shape_text
+from audionnx.core.errors import InputError
+from audionnx.core.metrics import LARGE, absolute_error, allowed_error, snr, thinned, typical_size
+from audionnx.core.report import shape_text
 
 # How many times further than the measured rounding one value may lie, and all of them on average.
 VALUE_MARGIN, AVERAGE_MARGIN = 12.0, 5.0
@@ -254,3 +254,8 @@ def _layout(value: Any) -> str:
 
 def _is_sequence(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], np.ndarray | dict)
+
+
+def column(runs: Sequence[Mapping[str, Any]], output: str) -> list[Any]:
+    """One output, call by call."""
+    return [run.get(output, []) for run in runs]

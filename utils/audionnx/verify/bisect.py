@@ -9,11 +9,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from audionnx.graph.edit import in_order
-from audionnx.graph.nodes import declaration, operator, reads
-from audionnx.graph.signature import Arrays
-from audionnx.graph.walk import graphs, subgraphs
-from audionnx.tracing.tracer import Tracer
+from audionnx.core.nodes import declaration, graphs, in_order, operator, reads, subgraphs
+from audionnx.core.signature import Arrays
+from audionnx.verify.tracer import Tracer
 
 Item = TypeVar("Item")
 

@@ -1,52 +1,35 @@
-"""The one verdict: does this run give what the original should, and who says so?"""
+"""Does this run give what the original should? docs/verdicts.md has the rules."""
 
-import functools
-import logging
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
 import onnx
 
-from audionnx.errors import InputError
-from audionnx.graph.exact import with_exact_transforms
-from audionnx.graph.nodes import node_name, operator
+from audionnx.core.errors import InputError
+from audionnx.core.nodes import all_nodes, node_name, operator
+from audionnx.core.runtimes import Options, check_runtime
+from audionnx.core.session import TIMEOUT_SECONDS, Outcome, Session, Setup, attempt
+from audionnx.core.signature import input_specs, output_specs
+from audionnx.core.state import Trial
 from audionnx.graph.randomness import is_random, live_dropouts
-from audionnx.graph.signature import input_specs, output_specs
-from audionnx.graph.walk import all_nodes
-from audionnx.runtimes.child import TIMEOUT_SECONDS, Options
-from audionnx.runtimes.protocol import check_runtime
-from audionnx.runtimes.trials import Outcome, Player, Setup, Trial, attempt
-from audionnx.verify.agreement import (
-    MEASURED,
-    Tolerance,
-    holds_a_number,
-    nan_share,
-    varies,
-)
-from audionnx.verify.hearing import Account, Hearing
+from audionnx.verify.agreement import MEASURED, Tolerance, column, varies
 from audionnx.verify.noise import Noise
-from audionnx.verify.reference import Witness, witnesses_of
-from audionnx.verify.rounding import Rounding, column
-from audionnx.verify.variations import (
-    CONSECUTIVE,
-    OTHER_LENGTHS,
-    Variations,
-    branches,
-    with_branches_taken,
-)
+from audionnx.verify.reference import Implementation, implementations_of, with_exact_transforms
+from audionnx.verify.rounding import Rounding
+from audionnx.verify.second_opinion import Results, TrialCheck, why_nothing_was_compared
+from audionnx.verify.variations import OTHER_LENGTHS, Variations, branches, with_branches_taken
 from audionnx.verify.verdict import Verdict
-
-logger = logging.getLogger(__name__)
 
 SHORTCUT_SNR = 30.0  # ONNX Runtime's known shortcuts are excused down to this
 
 
 class Judge:
-    """Holds runs of a model, or of another version of it, against the original. Use it in `with`.
+    """Compares runs of a model, or of another version of it, with the original. Use it in `with`.
 
-    `expected` gives the trial's true outputs, a value a call, in place of any witness. `outputs`
-    limits what is compared. With `equal_nan`, NaN may stand where the original has NaN.
+    `expected` gives the trial's true outputs, a value a call, in place of the original's. `outputs`
+    limits what is compared. With `equal_nan`, NaN where the original has NaN is no difference,
+    though it leaves the verdict undecided.
     """
 
     def __init__(
@@ -64,20 +47,21 @@ class Judge:
         self.noise = Noise(original)
         self._given, self.trial = trial, self.noise.drawn_for(trial)
         self.quiet = self.noise.held_in(original)
-        self._witnesses = witnesses_of(self.quiet, timeout)
-        self._rounding = Rounding(self.quiet, timeout)
+        self._implementations = implementations_of(self.quiet, timeout)
+        self._rounding = Rounding(self.quiet, timeout, self._implementations[0])
         self._expected, self._equal_nan = expected, equal_nan
         self._outputs = list(expected or outputs or output_specs(original))
-        self._hearings: dict[Trial, Hearing] = {}
+        self._checks: dict[Trial, TrialCheck] = {}
         self._chosen: dict[object, Trial | None] = {}
+        self._variations = Variations(original, trial)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._rounding.close()
-        for witness in self._witnesses:
-            witness.player.close()
+        for implementation in self._implementations:
+            implementation.session.close()
 
     def verdict(
         self,
@@ -87,47 +71,37 @@ class Judge:
         *,
         vary: bool = True,
     ) -> Verdict:
-        """Run `candidate` on the trial and, with `vary`, on all that could tell it apart."""
-        quiet = self.noise.held_in(candidate)
+        """Run `candidate` on the trial and, with `vary`, on all that could tell the two apart."""
+        quiet, setup = self.noise.held_in(candidate), Setup(runtime, options or {}, runtime)
         if quiet is not candidate:  # it has to run with its own Random nodes too
             one_call = self._given.but(self._given.calls[:1])
             outcome = attempt(candidate, one_call, runtime, options, timeout=self.timeout)
             if outcome.failure:
-                return self.assess(outcome, Setup(runtime), candidate)
-        setup = Setup(runtime, options or {}, runtime)
-        with Player(quiet, runtime, options, timeout=self.timeout) as player:
-            found = self.assess(player.play(self.trial), setup, quiet)
+                return self.assess(outcome, setup, candidate)
+
+        with Session(quiet, runtime, options, timeout=self.timeout) as session:
+            found = self.assess(session.play(self.trial), setup, quiet)
             if found.failure and quiet is not candidate:
                 reason = (
                     f"{runtime} runs it, but not with its noise held fixed, so no two runs agree."
                 )
-                return Verdict("undecided", reason, lacks_reference=True)
-            vary = vary and found.matches and self._expected is None
-            for trial in self._other_trials(candidate) if vary else ():
-                also = self.assess(player.play(trial), setup, quiet, trial)
-                if also.status in ("differs", "fails"):
-                    return replace(also, reason=f"On {trial.description}: {also.reason}")
+                return Verdict("no reference", reason)
+            if not vary or not found.matches or self._expected is not None:
+                return found
+            others = []
+            for trial in self.other_trials(candidate):
+                others.append(trial)
+                also = self.assess(session.play(trial), setup, quiet, trial)
+                if also.verdict in ("differs", "fails"):
+                    return replace(also, reason=f"On {trial.detail or trial.label}: {also.reason}")
                 if also.matches and trial.label not in found.checked_on:
                     found = replace(found, checked_on=(*found.checked_on, trial.label))
-        is_the_reference = check_runtime(runtime) == "onnxruntime" and candidate == self.original
-        if vary and not is_the_reference and (wrong := self._in_each_branch(quiet, setup)):
-            return wrong
-        if vary:
-            found = replace(found, notes=(*found.notes, *self._length_note(candidate)))
-            return self.unless_blank(found, self._other_trials(candidate))
-        return found
 
-    def unless_blank(self, found: Verdict, others: Sequence[Trial] = ()) -> Verdict:
-        """A match is no evidence if the outputs were one value, on feeds that show little."""
-        witness = self.reference() if found.matches and self._expected is None else None
-        shows_little = self._variations.with_a_signal() if others else self._variations.is_silent
-        if witness is None or not shows_little:
-            return found
-        runs = [run for trial in (self.trial, *others) for run in witness.answer(trial).runs]
-        if any(varies(column(runs, output)) for output in self._outputs):
-            return found
-        reason = "The outputs never changed, so little was compared. Use feeds that it responds to."
-        return replace(found, status="undecided", reason=reason, lacks_reference=True)
+        is_the_reference = check_runtime(runtime) == "onnxruntime" and candidate == self.original
+        if not is_the_reference and (wrong := self._in_each_branch(quiet, setup)):
+            return wrong
+        found = replace(found, notes=(*found.notes, *self._length_note(candidate, others)))
+        return self.unless_blank(found, others)
 
     def assess(
         self, outcome: Outcome, setup: Setup, model: onnx.ModelProto, trial: Trial | None = None
@@ -135,50 +109,80 @@ class Judge:
         """Judge runs that `setup` made of `model`, which must have its noise held."""
         trial = trial or self.trial
         if outcome.failure:
-            return Verdict("fails", str(outcome.failure), trial=trial, failure=outcome.failure)
-        found = self._heard(outcome, setup, model, trial)
-        if found.status == "differs" and (is_random(model) or is_random(self.quiet)):
+            return replace(Verdict.of_failure(outcome.failure), trial=trial)
+        found = self._compared(outcome, setup, model, trial)
+        if found.verdict == "differs" and (is_random(model) or is_random(self.quiet)):
             reason = "The model is random, and its noise could not be held fixed."
-            for node in live_dropouts(model)[:1]:
-                reason += f" Its Dropout {node_name(node)!r} is in training mode."
-            found = replace(found, status="undecided", reason=reason, lacks_reference=True)
-        if found.status == "differs" and self.tolerance.is_measured and found.snr >= SHORTCUT_SNR:
+            if dropouts := live_dropouts(model):
+                reason += f" Its Dropout {node_name(dropouts[0])!r} is in training mode."
+            found = replace(found, verdict="no reference", reason=reason)
+        if found.verdict == "differs" and self.tolerance.is_measured:
             found = self._without_shortcuts(found, setup, model, trial) or found
         if found.matches and self.noise.sources:
             found = replace(found, reason=f"{found.reason} Both were given the same noise.")
         return replace(found, trial=trial, checked_on=(trial.label,))
 
-    def reference(self, trial: Trial | None = None) -> Witness | None:
+    def unless_blank(self, found: Verdict, others: Sequence[Trial] = ()) -> Verdict:
+        """A match is no evidence if the outputs were one value, on feeds that show little."""
+        reference = self.reference() if found.matches and self._expected is None else None
+        shows_little = self._variations.with_a_signal() if others else self._variations.is_silent
+        if reference is None or not shows_little:
+            return found
+        runs = [run for trial in (self.trial, *others) for run in reference.answer(trial).runs]
+        if any(varies(column(runs, output)) for output in self._outputs):
+            return found
+        reason = "The outputs never changed, so little was compared. Use feeds that it responds to."
+        return replace(found, verdict="no reference", reason=reason)
+
+    def reference(self, trial: Trial | None = None) -> Implementation | None:
         """Whose outputs stand for the original's."""
-        return self._hearing(trial or self.trial).reference
+        return self._check_of(trial or self.trial).reference
 
     def prefer(self, setup: Setup, outcome: Outcome) -> None:
         """Make these runs the reference, unless they turn out to be the odd one out."""
-        player = Player(self.quiet, setup.runtime, setup.options, timeout=self.timeout)
-        self._witnesses.insert(0, Witness(str(setup), check_runtime(setup.runtime), player))
-        self._witnesses[0].remember(self.trial, outcome)
+        session = Session(self.quiet, setup.runtime, setup.options, timeout=self.timeout)
+        self._implementations.insert(0, Implementation(str(setup), session.family, session))
+        self._implementations[0].answers[self.trial] = outcome
 
-    def _hearing(self, trial: Trial) -> Hearing:
-        if trial not in self._hearings:
-            rules = self.tolerance, self._outputs, self._equal_nan
-            self._hearings[trial] = Hearing(trial, self._witnesses, *rules)
-            self._hearings[trial].may_be_empty = self._variations.caches
-        return self._hearings[trial]
+    def other_trials(self, candidate: onnx.ModelProto) -> Iterator[Trial]:
+        """Of each kind of variation, the first that the original runs and that gives numbers."""
+        for kind, trials in self._variations.kinds(candidate, self._chosen):
+            if kind not in self._chosen:
+                self._chosen[kind] = self._first_telling(trials)
+            if (trial := self._chosen[kind]) and _takes(candidate, trial):
+                yield trial
 
-    def _heard(
+    def _first_telling(self, trials: Iterable[Trial]) -> Trial | None:
+        reference = self.reference()
+        for trial in map(self.noise.drawn_for, trials if reference else ()):
+            assert reference
+            outcome = reference.answer(trial)
+            if not outcome.failure and not why_nothing_was_compared(
+                outcome.runs, self._outputs, self._variations.caches
+            ):
+                return trial
+        return None
+
+    def _check_of(self, trial: Trial) -> TrialCheck:
+        if trial not in self._checks:
+            rules = self.tolerance, self._outputs, self._variations.caches, self._equal_nan
+            self._checks[trial] = TrialCheck(trial, self._implementations, *rules)
+        return self._checks[trial]
+
+    def _compared(
         self, outcome: Outcome, setup: Setup, model: onnx.ModelProto, trial: Trial
     ) -> Verdict:
-        hearing = self._hearing(trial)
-        account = Account(str(setup), check_runtime(setup.runtime), outcome.runs)
+        check = self._check_of(trial)
+        got = Results(str(setup), check_runtime(setup.runtime), outcome.runs)
         # Where ONNX Runtime cannot run the original, the candidate's rounding stands for it.
         stand_in = Rounding(model, self.timeout)
-        hearing.roundings = (self._rounding, stand_in)
+        check.roundings = (self._rounding, stand_in)
         try:
             if self._expected is None:
-                return hearing.assess(account)
+                return check.assess(got)
             calls = zip(*self._expected.values(), strict=True)
             runs = [dict(zip(self._expected, call, strict=True)) for call in calls]
-            return hearing.compare(Account("the reference", "given", runs), account)
+            return check.compare(Results("the reference", "given", runs), got)
         finally:
             stand_in.close()
 
@@ -186,95 +190,59 @@ class Judge:
         self, found: Verdict, setup: Setup, model: onnx.ModelProto, trial: Trial
     ) -> Verdict | None:
         """ONNX Runtime gives up precision in two known places. Is it right without them?"""
+        if check_runtime(setup.runtime) != "onnxruntime" or (found.snr or 0) < SHORTCUT_SNR:
+            return None
         options, notes = dict(setup.options), []
         if exact := with_exact_transforms(model):
             notes.append(
                 "ONNX Runtime's float32 Fourier transform is inexact, and that is all that "
                 "differs there. audionnx.rewrite(model, 'onnxruntime', feeds) replaces it."
             )
-        if any(operator(node) == "DequantizeLinear" for node in all_nodes(model)):
+        if "DequantizeLinear" in map(operator, all_nodes(model)):
             options["session.qdq_matmulnbits_accuracy_level"] = "1"
             notes.append(
                 "ONNX Runtime fuses quantized weights into MatMulNBits, which is less exact. "
                 "The option session.qdq_matmulnbits_accuracy_level=1 stops that."
             )
-        if not notes or check_runtime(setup.runtime) != "onnxruntime":
+        if not notes:
             return None
         outcome = attempt(exact or model, trial, setup.runtime, options, timeout=self.timeout)
-        if outcome.failure or not (careful := self._heard(outcome, setup, model, trial)).matches:
+        if outcome.failure or not (careful := self._compared(outcome, setup, model, trial)).matches:
             return None
         excused = {n: replace(d, problem=None, first_chunk=None) for n, d in found.outputs.items()}
         return replace(careful, outputs=excused, notes=(*careful.notes, *notes))
 
-    @functools.cached_property
-    def _variations(self) -> Variations:
-        return Variations(self.original, self._given)
+    def _in_each_branch(self, candidate: onnx.ModelProto, setup: Setup) -> Verdict | None:
+        """Send both models down each branch, whatever the feeds say. None if they still agree."""
+        one_call = self.trial.but(self.trial.calls[:1])
+        for choices in branches(candidate):
+            original, forced = (with_branches_taken(m, choices) for m in (self.quiet, candidate))
+            if original is None or forced is None:
+                continue
+            with Judge(
+                original, one_call, self.tolerance, equal_nan=True, timeout=self.timeout
+            ) as judge:
+                if judge._implementations[0].answer(one_call).failure:
+                    continue  # the branch is for inputs of another shape
+                found = judge.verdict(forced, setup.runtime, setup.options, vary=False)
+            if found.verdict == "differs":
+                name, is_then = list(choices.items())[-1]
+                where = (
+                    f"In the {'then' if is_then else 'else'} branch of the If that gives {name!r}"
+                )
+                return replace(found, reason=f"{where}: {found.reason}", trial=self.trial)
+        return None
 
-    def _other_trials(self, candidate: onnx.ModelProto) -> list[Trial]:
-        """What could tell the two apart, as far as the original runs it and gives numbers."""
-        more, axis = self._variations, self._variations.longest_axis(candidate)
-        chosen = [
-            self._first_telling("state", more.with_state_carried),
-            self._first_telling("count", more.after_a_long_time),
-            self._first_telling("silence", more.in_silence),
-            self._first_telling("signal", more.with_a_signal),
-            self._first_telling("loud", more.at_full_scale),
-            self._first_telling("batch", more.in_a_batch),
-        ]
-        if axis:
-            for lengths in more.other_lengths(axis):
-                make = functools.partial(more.at_lengths, axis, lengths)
-                chosen.append(self._first_telling((axis, *lengths), make))
-            if short := chosen[6]:
-                start = short.calls[0][axis[0]].shape[axis[1]] + 1
-                for length in range(start, start + CONSECUTIVE - 1):
-                    make = functools.partial(more.at_lengths, axis, [length])
-                    chosen.append(self._first_telling((axis, length), make))
-        return [trial for trial in chosen if trial and _takes(candidate, trial)]
-
-    def _first_telling(self, kind: object, make: Callable[[], Iterable[Trial]]) -> Trial | None:
-        if kind not in self._chosen:
-            self._chosen[kind] = next(
-                filter(self._is_telling, map(self.noise.drawn_for, make())), None
-            )
-        return self._chosen[kind]
-
-    def _length_note(self, candidate: onnx.ModelProto) -> list[str]:
+    def _length_note(self, candidate: onnx.ModelProto, tried: Sequence[Trial]) -> list[str]:
         """A traced model can declare an axis dynamic, and still run at only one size."""
         axis = self._variations.longest_axis(candidate)
-        if not axis or any(trial.label == OTHER_LENGTHS for trial in self._other_trials(candidate)):
+        if not axis or any(trial.label == OTHER_LENGTHS for trial in tried):
             return []
         sizes = sorted({size for some in self._variations.other_lengths(axis) for size in some})
         return [
             f"Axis {axis[1]} of {axis[0]!r} is declared dynamic, but the original gave no result "
             f"at any other size that was tried: {sizes}. Give diagnose such feeds to see why."
         ]
-
-    def _in_each_branch(self, candidate: onnx.ModelProto, setup: Setup) -> Verdict | None:
-        """Send both models down each branch, whatever the feeds say. None if they still agree."""
-        for choices in branches(candidate):
-            original = with_branches_taken(self.quiet, choices)
-            forced = with_branches_taken(candidate, choices)
-            if original is None or forced is None:
-                continue
-            one_call = self.trial.but(self.trial.calls[:1])
-            with Judge(original, one_call, self.tolerance, timeout=self.timeout) as judge:
-                if judge._witnesses[0].answer(one_call).failure:
-                    continue  # the branch is for inputs of another shape
-                found = judge.verdict(forced, setup.runtime, setup.options, vary=False)
-            if found.status == "differs" and judge._is_telling(one_call):
-                name, side = list(choices.items())[-1]
-                where = f"In the {'then' if side else 'else'} branch of the If that gives {name!r}"
-                return replace(found, reason=f"{where}: {found.reason}", trial=self.trial)
-        return None
-
-    def _is_telling(self, trial: Trial) -> bool:
-        witness = self.reference()
-        if witness is None or (outcome := witness.answer(trial)).failure:
-            return False
-        names = [name for name in self._outputs if name not in self._variations.caches]
-        columns = [column(outcome.runs, name) for name in names]
-        return all(not nan_share(values) and any(map(holds_a_number, values)) for values in columns)
 
 
 def _takes(model: onnx.ModelProto, trial: Trial) -> bool:
@@ -283,7 +251,6 @@ def _takes(model: onnx.ModelProto, trial: Trial) -> bool:
     try:
         for name in specs.keys() & trial.calls[0].keys():
             specs[name].accept(trial.calls[0][name])
-    except InputError as error:
-        logger.debug("This version is not tried on %s: %s", trial.label, error)
+    except InputError:
         return False
     return True

@@ -6,16 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
+from audionnx.core.model import editable, quiet_libraries
+from audionnx.core.nodes import all_nodes, declaration
+from audionnx.core.signature import Arrays, TensorSpec
+from audionnx.core.state import Trial
 from audionnx.graph.analysis import Analysis
-from audionnx.graph.edit import editable, quiet_libraries
-from audionnx.graph.nodes import declaration
+from audionnx.graph.edit import inlined
 from audionnx.graph.randomness import noise_as_inputs
-from audionnx.graph.signature import Arrays, TensorSpec
-from audionnx.graph.walk import all_nodes
-from audionnx.runtimes.trials import Trial
-from audionnx.runtimes.wiring import next_state
-from audionnx.tracing.trace import Trace
-from audionnx.tracing.tracer import Tracer, inlined
+from audionnx.verify.trace import Trace
+from audionnx.verify.tracer import Tracer
 
 
 class Noise:
@@ -30,15 +29,16 @@ class Noise:
         """The trial with the noise of one real run in each call, from subgraphs too."""
         if not self.sources:
             return trial
-        calls: list[Arrays] = []
-        carried: Arrays = {}
+        noises: list[Arrays] = []
+
+        def run(feeds: Arrays) -> Arrays:
+            trace = tracer.trace(feeds, self.sources.values())
+            noises.append(self.seen_in(trace))
+            return trace.outputs
+
         with Tracer(self._original) as tracer:
-            for call in trial.calls:
-                trace = tracer.trace(call | carried, self.sources.values())
-                calls.append(call | self.seen_in(trace))
-                if trace.complete:
-                    carried = next_state(trial.state, call | carried, trace.outputs)
-        return trial.but(calls)
+            list(trial.play(run, self._original))
+        return trial.but([call | noise for call, noise in zip(trial.calls, noises, strict=True)])
 
     def seen_in(self, trace: Trace) -> Arrays:
         """The feeds for the noise that a trace kept. A node that it never reached gets zeros."""

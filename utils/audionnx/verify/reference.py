@@ -1,16 +1,18 @@
 """The implementations that a result can be held against, in the order that they are trusted."""
 
-import logging
+import copy
+from dataclasses import dataclass, field
 
+import numpy as np
 import onnx
+from onnx import numpy_helper
 
-from audionnx.graph.exact import as_reference, with_unsigned_weights
-from audionnx.graph.nodes import MOVES, operator
-from audionnx.graph.walk import all_nodes
-from audionnx.runtimes.trials import Outcome, Player, Trial
-from audionnx.tracing.tracer import SPECIFICATION, inlined
-
-logger = logging.getLogger(__name__)
+from audionnx.core.model import copy_of
+from audionnx.core.nodes import INTEGER_WEIGHTS, MOVES, all_nodes, bodies, operator, stored_tensors
+from audionnx.core.session import Outcome, Session
+from audionnx.core.state import Trial
+from audionnx.graph.edit import inlined, known_types
+from audionnx.verify.tracer import SPECIFICATION
 
 UNOPTIMISED = {"graph_optimization_level": "ORT_DISABLE_ALL"}
 # Fusions may trade precision for speed, and on several threads ScatterND races.
@@ -18,33 +20,31 @@ CAREFUL = {**UNOPTIMISED, "threads": 1}
 OPTIMISED = {"threads": 1, "session.qdq_matmulnbits_accuracy_level": "1"}
 
 
-class Witness:
-    """One implementation of the original, which remembers what it has answered.
+@dataclass(eq=False)
+class Implementation:
+    """One way to run the original, which remembers what it has answered.
 
-    Two witnesses of one `family` share their kernels, and so their mistakes. A `trusted` one may
-    overrule the reference. Any other may only cast doubt on it.
+    Two of one `family` share their code, and so their mistakes. A `trusted` one may replace the
+    reference. Any other may only cast doubt on it.
     """
 
-    def __init__(self, name: str, family: str, player: Player, *, trusted: bool = False) -> None:
-        self.name, self.family, self.trusted, self.player = name, family, trusted, player
-        self._answers: dict[Trial, Outcome] = {}
+    name: str
+    family: str
+    session: Session
+    trusted: bool = False
+    answers: dict[Trial, Outcome] = field(default_factory=dict)
 
     def answer(self, trial: Trial) -> Outcome:
-        if trial not in self._answers:
-            self.remember(trial, self.player.play(trial))
-        return self._answers[trial]
-
-    def remember(self, trial: Trial, outcome: Outcome) -> None:
-        if outcome.failure:
-            logger.debug("%s is no witness: %s", self.name, outcome.failure)
-        self._answers[trial] = outcome
+        if trial not in self.answers:
+            self.answers[trial] = self.session.play(trial)
+        return self.answers[trial]
 
 
-def witnesses_of(model: onnx.ModelProto, timeout: float) -> list[Witness]:
+def implementations_of(model: onnx.ModelProto, timeout: float) -> list[Implementation]:
     """None starts a process until it is asked."""
     ort = "onnxruntime"
-    careful = Player(as_reference(model), ort, CAREFUL, timeout=timeout)
-    specification = Player(
+    careful = Session(as_reference(model), ort, CAREFUL, timeout=timeout)
+    specification = Session(
         inlined(with_unsigned_weights(model)), timeout=timeout, adapter=SPECIFICATION
     )
     reference, family = "onnx.reference", "onnx"
@@ -54,10 +54,69 @@ def witnesses_of(model: onnx.ModelProto, timeout: float) -> list[Witness]:
         reference += " (except for ONNX Runtime's own operators)"
         family = ort if all(own) else family
     return [
-        Witness(ort, ort, careful, trusted=True),
+        Implementation(ort, ort, careful, trusted=True),
         # It has no kernel for some nodes that its optimiser can fold away.
-        Witness(ort, ort, Player(as_reference(model), ort, OPTIMISED, timeout=timeout)),
-        Witness(reference, family, specification, trusted=True),
-        Witness("tract", "tract", Player(model, "tract", timeout=timeout)),
-        Witness("openvino", "openvino", Player(model, "openvino", timeout=timeout)),
+        Implementation(ort, ort, Session(as_reference(model), ort, OPTIMISED, timeout=timeout)),
+        Implementation(reference, family, specification, trusted=True),
+        Implementation("tract", "tract", Session(model, "tract", timeout=timeout)),
+        Implementation("openvino", "openvino", Session(model, "openvino", timeout=timeout)),
     ]
+
+
+# The positions of each transform's signal and window.
+_FLOAT_INPUTS = {"STFT": (0, 2), "DFT": (0,)}
+
+
+def as_reference(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The same arithmetic, written so that ONNX Runtime does it rightly on every processor."""
+    return with_unsigned_weights(with_exact_transforms(model) or model)
+
+
+def with_unsigned_weights(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Without VNNI, ONNX Runtime saturates on uint8 times int8. It is exact on uint8 alone."""
+    if not any(operator(node) in INTEGER_WEIGHTS for node in all_nodes(model)):
+        return model
+    model = copy_of(model)
+    stored, types = stored_tensors(model), known_types(model)
+    shifted: dict[str, onnx.TensorProto] = {}
+
+    def is_signed(name: str) -> bool:
+        return name in types and types[name].tensor_type.elem_type == onnx.TensorProto.INT8
+
+    for node in all_nodes(model):
+        slots = [slot for pair in INTEGER_WEIGHTS.get(operator(node), []) for slot in pair]
+        if not slots or not is_signed(node.input[slots[0]]) or is_signed(node.input[0]):
+            continue
+        node.input.extend([""] * (slots[-1] + 1 - len(node.input)))
+        if all(node.input[slot] in stored for slot in slots if node.input[slot]):
+            for slot in slots:
+                name = node.input[slot]
+                array = numpy_helper.to_array(stored[name]) if name else np.array(0)
+                node.input[slot] = new = f"{name}/unsigned"
+                shifted[new] = numpy_helper.from_array((array.astype(int) + 128).astype("u1"), new)
+    model.graph.initializer.extend(shifted.values())
+    return model
+
+
+def with_exact_transforms(model: onnx.ModelProto) -> onnx.ModelProto | None:
+    """A copy whose Fourier transforms compute in float64, or None if it has none. Notebook 09."""
+    if not any(operator(node) in _FLOAT_INPUTS for node in all_nodes(model)):
+        return None
+    exact = copy_of(model)
+    for body, _ in reversed(list(bodies(exact))):  # inner graphs first: `extend` copies nodes
+        nodes = [new for node in body.node for new in _widened(node)]
+        body.ClearField("node")
+        body.node.extend(nodes)
+    return exact
+
+
+def _widened(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+    if operator(node) not in _FLOAT_INPUTS:
+        return [node]
+    make, (result,), wide, casts = onnx.helper.make_node, node.output, copy.deepcopy(node), []
+    for slot, name in enumerate(node.input):
+        if name and slot in _FLOAT_INPUTS[node.op_type]:
+            wide.input[slot] = f"{result}/wide_{slot}"
+            casts.append(make("Cast", [name], [wide.input[slot]], to=onnx.TensorProto.DOUBLE))
+    wide.output[0] = f"{result}/wide"
+    return [*casts, wide, make("CastLike", [wide.output[0], node.input[0]], [result])]

@@ -2,19 +2,18 @@
 
 import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 import onnx
 
-from audionnx.errors import InputError
-from audionnx.graph.edit import copy_of
-from audionnx.graph.feeds import dynamic_axes, is_state, resized
-from audionnx.graph.nodes import operator
-from audionnx.graph.signature import Arrays, input_specs, output_specs
-from audionnx.graph.state import find_state
-from audionnx.graph.walk import graphs, subgraphs
-from audionnx.runtimes.trials import Trial
+from audionnx.core.errors import InputError
+from audionnx.core.find_state import find_state
+from audionnx.core.inputs import dynamic_axes, is_state, resized
+from audionnx.core.model import copy_of
+from audionnx.core.nodes import graphs, operator, subgraphs
+from audionnx.core.signature import Arrays, input_specs, output_specs
+from audionnx.core.state import Trial
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +38,25 @@ class Variations:
             for name, value in self.fed.items()
             if isinstance(value, np.ndarray) and not is_state(specs[name])
         }
+
+    def kinds(
+        self, version: onnx.ModelProto, chosen: Mapping[object, Trial | None]
+    ) -> Iterator[tuple[object, Iterable[Trial]]]:
+        """Each kind, with its trials. `chosen` holds the one that was used of each earlier kind."""
+        yield "state", self.with_state_carried()
+        yield "count", self.after_a_long_time()
+        yield "silence", self.in_silence()
+        yield "signal", self.with_a_signal()
+        yield "loud", self.at_full_scale()
+        yield "batch", self.in_a_batch()
+        if axis := self.longest_axis(version):
+            short, *others = self.other_lengths(axis)
+            yield (axis, "short"), self.at_lengths(axis, short)
+            if first := chosen[axis, "short"]:
+                start = first.calls[0][axis[0]].shape[axis[1]]
+                others = [[start + step] for step in range(1, CONSECUTIVE)] + others
+            for lengths in others:
+                yield (axis, *lengths), self.at_lengths(axis, lengths)
 
     @property
     def caches(self) -> list[str]:

@@ -1,0 +1,20 @@
+"""The one place where a helper reaches for a tool. Each is imported only when it is needed."""
+
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+_TOOLS = {
+    "fix_inputs": "audionnx.graph.facts",
+    "halves_if_merged": "audionnx.graph.halves",
+    "state_if_merged": "audionnx.graph.halves",
+    "without_known_faults": "audionnx.tools.rewrite.for_streams",
+    "form_that_runs": "audionnx.tools.rewrite.for_streams",
+    "streamline": "audionnx.tools.batching",
+    "batch_over_time": "audionnx.tools.batching",
+    "batch_over_streams": "audionnx.tools.batching",
+}
+
+
+def tool(name: str) -> Callable[..., Any]:
+    return pkgutil.resolve_name(f"{_TOOLS[name]}:{name}")

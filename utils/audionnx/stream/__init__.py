@@ -1,1 +1,0 @@
-"""Run a model chunk by chunk, carrying its state."""

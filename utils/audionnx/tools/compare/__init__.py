@@ -1,0 +1,1 @@
+"""Differences between runtimes, and between a streaming loop and its model."""

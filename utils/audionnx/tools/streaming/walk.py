@@ -1,0 +1,209 @@
+"""Go through the offline graph once, and hand each node to the rule for its operator."""
+
+from collections.abc import Callable
+from typing import Any
+
+import onnx_ir as ir
+
+from audionnx.core.nodes import (
+    ELEMENTWISE,
+    POOLS,
+    RANDOM,
+    RECURRENT,
+    attribute,
+    bodies_of,
+    is_used,
+    node_name,
+    operator,
+)
+from audionnx.tools.streaming import (
+    counting,
+    cutting,
+    framewise,
+    indexing,
+    recurrent,
+    sizes,
+    traced,
+    upsampling,
+    windows,
+)
+from audionnx.tools.streaming.builder import array_of, dtype_of
+from audionnx.tools.streaming.refusal import (
+    ATTENTION,
+    STATISTICS,
+    Blocked,
+    NotStreamable,
+    UnevenChunk,
+)
+from audionnx.tools.streaming.signals import Known, Signal, Sizes
+from audionnx.tools.streaming.timeline import Timeline
+
+_RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare".split()
+_ALONG_AXES = """
+    BatchNormalization DequantizeLinear DFT DynamicQuantizeLinear GlobalAveragePool GlobalLpPool
+    GlobalMaxPool GroupNormalization Hardmax InstanceNormalization LayerNormalization LogSoftmax
+    LpNormalization LRN MeanVarianceNormalization QuantizeLinear RMSNormalization Softmax TopK
+    """.split()
+_MORE_ELEMENTWISE = "Acosh Asinh Atanh Shrink Swish ThresholdedRelu".split()
+
+RULES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys([*ELEMENTWISE, *_MORE_ELEMENTWISE], framewise.elementwise),
+    **dict.fromkeys(_ALONG_AXES, framewise.along_axes),
+    **dict.fromkeys(["ArgMax", "ArgMin", *(f"Reduce{r}" for r in _REDUCTIONS)], framewise.reduce),
+    **dict.fromkeys(["MatMul", "Gemm", "Einsum"], framewise.product),
+    **dict.fromkeys(_RESHAPES, framewise.reshape),
+    **dict.fromkeys(["Conv", *POOLS], windows.convolve),
+    **dict.fromkeys(RECURRENT, recurrent.recur),
+    "Col2Im": upsampling.col2im,
+    "Concat": cutting.concat,
+    "ConstantOfShape": sizes.filled,
+    "ConvTranspose": upsampling.conv_transpose,
+    "CumSum": recurrent.running_sum,
+    "DepthToSpace": framewise.depth_to_space,
+    "Expand": sizes.expand,
+    "Gather": indexing.gather,
+    "GatherElements": indexing.by_element,
+    "GatherND": indexing.gather_nd,
+    "Pad": cutting.pad,
+    "Range": counting.count_steps,
+    "Resize": upsampling.resize,
+    "ScatterElements": indexing.by_element,
+    "ScatterND": indexing.scatter_nd,
+    "Slice": cutting.take_slice,
+    "Split": cutting.split,
+    "STFT": windows.stft,
+    "Tile": sizes.tile,
+    "Transpose": framewise.transpose,
+}
+_KEEP_EDGES = {"Conv", "STFT", "Transpose", *POOLS, *_RESHAPES}
+_MAKE_TIME = {"ConstantOfShape", "Expand", "Range", "Tile"}
+_TIME_IN_ANY_INPUT = (
+    framewise.elementwise,
+    framewise.product,
+    cutting.concat,
+    indexing.gather,
+    indexing.gather_nd,
+    indexing.by_element,
+    indexing.scatter_nd,
+    recurrent.recur,
+)
+
+
+class Walk:
+    """`known` starts with the graph's inputs, and ends with every value."""
+
+    def __init__(self, line: Timeline, known: dict[ir.Value, Known]) -> None:
+        self.line, self.known = line, known
+
+    def __getitem__(self, value: ir.Value | None) -> Any:
+        if value is not None and value not in self.known:
+            if value.const_value is None:
+                raise Blocked(f"reads {value.name!r}, which nothing makes", "Ask diagnose why.")
+            self.known[value] = self.line.build.constant(value.const_value.numpy())
+        return None if value is None else self.known[value]
+
+    def through(self, graph: ir.Graph) -> list[Known]:
+        for node in graph:
+            self.line.build.scope = node_name(node)
+            try:
+                made = self._results(node, [self[value] for value in node.inputs])
+                made = made if isinstance(made, list) else [made]
+                if any(map(is_used, node.outputs[len(made) :])):
+                    raise Blocked("has a second output, for which there is no rule")
+                for signal in made:
+                    if isinstance(signal, Signal):
+                        self._check(signal)
+            except Blocked as refusal:
+                raise refused(node, refusal) from None
+            except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+                odd = Blocked(f"has inputs or settings that its rule does not cover ({error})")
+                raise refused(node, odd) from error
+            except UnevenChunk as uneven:
+                for known in map(self.known.get, filter(None, node.inputs)):
+                    uneven.sources |= getattr(known, "sources", frozenset())
+                raise
+            self.known.update(zip(node.outputs, made, strict=False))
+        return [self[value] for value in graph.outputs]
+
+    def _results(self, node: ir.Node, given: list[Any]) -> Any:
+        line, kind = self.line, operator(node)
+        if kind == "Constant":
+            return line.build.constant(ir.convenience.get_const_tensor(node.outputs[0]).numpy())  # type: ignore[union-attr]
+        if kind in ("Shape", "Size"):
+            return sizes.shape(line, node, given[0])
+        if kind in ("Identity", "Dropout"):
+            return framewise.unchanged(line, node, *given)
+        if kind == "CastLike":
+            like = getattr(given[1], "value", given[1])
+            dtype = like.table.dtype if isinstance(like, Sizes) else dtype_of(like)
+            cast = ir.node("Cast", [None], {"to": ir.DataType.from_numpy(dtype)})
+            return self._results(cast, given[:1])
+        if kind == "If" and (condition := array_of(given[0])) is not None:
+            return self.through(
+                attribute(node, "then_branch" if condition.all() else "else_branch")
+            )
+        if kind in RANDOM:
+            raise Blocked("draws random numbers", "Make the noise an input of the model.")
+        if "::" in kind or bodies_of(node):
+            raise _unknown(kind)
+        if any(isinstance(known, Signal) for known in given):
+            return self._along_time(node, given)
+        if not any(isinstance(known, Sizes) for known in given):
+            if kind == "ConstantOfShape":
+                return sizes.filled(line, node, *given)
+            return line.build.like(node, given)
+        if kind in _MAKE_TIME or (kind == "Slice" and not isinstance(given[0], Sizes)):
+            return RULES[kind](line, node, *given)
+        return sizes.arithmetic(line, node, *given)
+
+    def _along_time(self, node: ir.Node, given: list[Any]) -> Any:
+        line, rule = self.line, RULES.get(node.op_type)
+        if rule is None:
+            raise _unknown(node.op_type)
+        others = any(isinstance(known, Signal) for known in given[1:])
+        if others and rule not in _TIME_IN_ANY_INPUT:
+            raise Blocked("takes its weights or settings from the recording")
+        if node.op_type not in _KEEP_EDGES:
+            given = [windows.with_edges(line, k) if isinstance(k, Signal) else k for k in given]
+        if line.traced:
+            given = traced.opened(line, node, given)
+        if positions := counting.on_positions(line, node, given):
+            return positions
+        timeless = [k.value if isinstance(k, Signal) and k.steady else k for k in given]
+        if any(isinstance(k, ir.Value) and k in line.build.fed for k in timeless):
+            # Steps before the first call are worked out once, so they cannot hold what is fed.
+            given = [
+                line.delayed(windows.with_edges(line, k), 0) if isinstance(k, Signal) else k
+                for k in given
+            ]
+        try:
+            return rule(line, node, *given)
+        except framewise.NeedsEdges:
+            return rule(line, node, windows.with_edges(line, given[0]), *given[1:])
+
+    def _check(self, signal: Signal) -> None:
+        self.line.note(signal)
+        if not signal.is_head and self.line.steps_in(signal.length) != signal.steps:
+            raise Blocked("keeps a share of the recording, which only its total length decides")
+        if not signal.is_head:
+            enough = self.line.settled_from(signal.length, self.line.slope(signal.length))
+            self.line.starved = max(self.line.starved, (enough, self.line.build.scope))
+        if self.line.traced and not signal.is_head and self.line.as_traced(signal) < 2:
+            raise Blocked("leaves one step of the whole fixed length", STATISTICS)
+
+
+def refused(node: ir.Node, refusal: Blocked) -> NotStreamable:
+    name = node_name(node)
+    message = f"Cannot stream: the {operator(node)} node {name!r} {refusal.problem}."
+    return NotStreamable(message, name, advice=refusal.advice)
+
+
+def _unknown(kind: str) -> Blocked:
+    if "Attention" in kind:
+        return Blocked("is attention, for which there is no rule", ATTENTION)
+    return Blocked(
+        "is an operator whose effect along time make_streaming does not know",
+        "See whether audionnx.rewrite replaces it. Or cut the model there with "
+        "onnx.utils.extract_model, and stream the parts.",
+    )

@@ -1,1 +1,0 @@
-"""Capture the values and shapes inside a run, node by node."""

@@ -1,1 +1,0 @@
-"""Changes to a model as a whole: batching, streaming and precision."""
