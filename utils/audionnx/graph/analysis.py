@@ -46,6 +46,14 @@ class Analysis(ShapeInferenceContext):
             self.name_anonymous_dims(source)
         if node.domain:
             return
+        if node.op_type == "Constant" and (
+            tensor := ir.convenience.get_const_tensor(node.outputs[0])
+        ):
+            node.outputs[0].dtype, node.outputs[0].shape = (
+                tensor.dtype,
+                ir.Shape(tensor.shape.numpy()),
+            )
+            return
         for ask in (*self._sources, self._keep_loop_state, self._follow_sizes):
             try:
                 ask(node)
@@ -123,14 +131,6 @@ class Analysis(ShapeInferenceContext):
     def _ask_onnx(self, node: ir.Node) -> None:
         """ONNX's own inference is less sharp, but it knows every operator of every opset."""
         if bodies_of(node) or all(value.shape is not None for value in node.outputs):
-            return
-        if operator(node) == "Constant" and (
-            tensor := ir.convenience.get_const_tensor(node.outputs[0])
-        ):
-            node.outputs[0].dtype, node.outputs[0].shape = (
-                tensor.dtype,
-                ir.Shape(tensor.shape.numpy()),
-            )
             return
         # By position, since two inlined branches may have used one name.
         ports = [value and ir.Value(name=f"in{i}") for i, value in enumerate(node.inputs)]

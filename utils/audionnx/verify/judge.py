@@ -18,7 +18,7 @@ from audionnx.verify.noise import Noise
 from audionnx.verify.reference import Implementation, implementations_of, with_exact_transforms
 from audionnx.verify.rounding import Rounding
 from audionnx.verify.second_opinion import Results, TrialCheck, why_nothing_was_compared
-from audionnx.verify.variations import OTHER_LENGTHS, Variations, branches, with_branches_taken
+from audionnx.verify.variations import Variations, branches, with_branches_taken
 from audionnx.verify.verdict import Verdict
 
 SHORTCUT_SNR = 30.0  # ONNX Runtime's known shortcuts are excused down to this
@@ -236,7 +236,10 @@ class Judge:
     def _length_note(self, candidate: onnx.ModelProto, tried: Sequence[Trial]) -> list[str]:
         """A traced model can declare an axis dynamic, and still run at only one size."""
         axis = self._variations.longest_axis(candidate)
-        if not axis or any(trial.label == OTHER_LENGTHS for trial in tried):
+        if not axis:
+            return []
+        name, index = axis
+        if len({trial.calls[0][name].shape[index] for trial in (self.trial, *tried)}) > 1:
             return []
         sizes = sorted({size for some in self._variations.other_lengths(axis) for size in some})
         return [

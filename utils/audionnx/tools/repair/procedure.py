@@ -165,7 +165,7 @@ def _repair(
     if doubts and usage.state and chunk and context is None:
         assumed.append("A chunk has no context. Give context= (--context), even if it is 0.")
     for doubt in doubts:
-        warnings.warn(doubt, stacklevel=4)
+        warnings.warn(doubt, stacklevel=3)
     script = _script(original, result.model, target, usage)
     return Repaired(
         model=result.model,

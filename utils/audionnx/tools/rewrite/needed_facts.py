@@ -1,7 +1,6 @@
 """Find the fewest facts about a model's inputs with which a runtime runs it rightly."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,17 +8,16 @@ import onnx
 
 from audionnx.core.errors import InputError
 from audionnx.core.inputs import is_count, is_state
+from audionnx.core.nodes import all_nodes, node_name
 from audionnx.core.report import progress
-from audionnx.core.signature import Arrays, Dimension, input_specs
+from audionnx.core.signature import Dimension, input_specs
 from audionnx.core.state import Trial
 from audionnx.graph.facts import fix_inputs
-from audionnx.tools.rewrite.plan import rewritten
+from audionnx.tools.rewrite.plan import refused_if, rewritten
 from audionnx.tools.rewrite.result import Blocker, Rewritten
 from audionnx.verify.bisect import fewest
 from audionnx.verify.judge import Judge
 from audionnx.verify.verdict import Verdict
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,12 +38,10 @@ class Fact:
 
 @dataclass(frozen=True)
 class Attempt:
-    """`result` is the best model found, and `shapes` and `values` the facts that it holds."""
+    """`result` is the best model found that holds these `facts`."""
 
     result: Rewritten
     facts: list[Fact]
-    shapes: dict[str, list[Dimension]]
-    values: Arrays
 
 
 def with_fewest_facts(
@@ -54,22 +50,26 @@ def with_fewest_facts(
     """Rewrite `model`, with as few of the sizes and settings in the judge's feeds as it takes."""
     tried: dict[frozenset[Fact], Attempt] = {}
 
-    def is_enough(facts: Sequence[Fact]) -> bool:
+    def attempt(facts: Sequence[Fact], refused_ifs: Collection[str] = ()) -> Attempt:
         if frozenset(facts) not in tried:
-            tried[frozenset(facts)] = _attempt(model, target, judge, list(facts), opset)
+            tried[frozenset(facts)] = _attempt(
+                model, target, judge, list(facts), opset, refused_ifs
+            )
             bar.update()
-        return _rank(tried[frozenset(facts)]) >= wanted
+        return tried[frozenset(facts)]
+
+    def is_as_good(facts: Sequence[Fact]) -> bool:
+        refused_ifs = {refused_if(earlier.result) or "" for earlier in tried.values()}
+        return _rank(attempt(facts, refused_ifs)) >= _rank(best)
 
     facts = possible_facts(model, judge.trial)
     timeless = [fact for fact in facts if not fact.is_length]
-    wanted = Verdict("no reference", "").rank
     with progress("Trying facts", None, " models") as bar:
         # A dynamic length is worth more than any number of other facts, so it is given up last.
         for some in ([], timeless, facts):
-            if is_enough(some):
-                wanted = _rank(tried[frozenset(some)])
-                needed = fewest(some, is_enough)
-                return tried[frozenset(needed if is_enough(needed) else some)]
+            if (best := attempt(some)).result.check.verdict in ("matches", "no reference"):
+                needed = fewest(some, is_as_good)
+                return attempt(needed) if is_as_good(needed) else best
     return max(tried.values(), key=_rank)
 
 
@@ -102,8 +102,14 @@ def _rank(outcome: Attempt) -> int:
 
 
 def _attempt(
-    model: onnx.ModelProto, target: str, judge: Judge, facts: list[Fact], opset: int | None
+    model: onnx.ModelProto,
+    target: str,
+    judge: Judge,
+    facts: list[Fact],
+    opset: int | None,
+    refused_ifs: Collection[str],
 ) -> Attempt:
+    """Facts that leave one of the `refused_ifs` undecided are not worth rewriting for."""
     specs, first = input_specs(model), judge.trial.calls[0]
     values = {fact.name: np.asarray(fact.content) for fact in facts if fact.axis is None}
     shapes: dict[str, list[Dimension]] = {}
@@ -114,12 +120,9 @@ def _attempt(
             shapes.setdefault(fact.name, shape)[fact.axis] = int(fact.content)
     try:
         fixed = fix_inputs(model, shapes, values) if facts else model
-    except InputError as error:
-        logger.debug("The facts contradict the model: %s", error)
-        refused = Rewritten(
-            model, [], [Blocker(None, None, str(error))], Verdict("fails", str(error))
-        )
-        return Attempt(refused, facts, shapes, values)
-    known = input_specs(fixed)
-    shapes = {name: list(known[name].shape or ()) for name in shapes}
-    return Attempt(rewritten(fixed, target, judge, opset), facts, shapes, values)
+    except InputError as error:  # the facts contradict the model
+        blocker = Blocker(None, None, str(error))
+        return Attempt(Rewritten(model, [], [blocker], Verdict("fails", str(error))), facts)
+    if any(node_name(node) in refused_ifs for node in all_nodes(fixed)):
+        return Attempt(Rewritten(fixed, [], []), facts)
+    return Attempt(rewritten(fixed, target, judge, opset), facts)

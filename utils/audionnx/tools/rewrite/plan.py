@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import onnx
 
 from audionnx.core.marks import mark_source
-from audionnx.core.model import ModelLike, as_model, copy_of
+from audionnx.core.model import ModelLike, as_model, copy_of, fingerprint
 from audionnx.core.nodes import all_nodes, default_opset, node_name, operator
 from audionnx.core.runtimes import check_runtime
 from audionnx.core.session import attempt
@@ -17,7 +17,7 @@ from audionnx.core.state import ManyFeeds, Trial, as_trial
 from audionnx.graph.edit import with_fed_defaults_required
 from audionnx.tools.rewrite.opsets.lowering import check_opset, lower
 from audionnx.tools.rewrite.result import Applied, Blocker, Rewritten
-from audionnx.tools.rewrite.rule import Rule, rules_for, table
+from audionnx.tools.rewrite.rule import ORT, TRACT, Rule, rules_for, table
 from audionnx.tools.rewrite.rules.fourier.complex_pairs import is_leftover
 from audionnx.tools.rewrite.sweep import apply_rules, faults_in
 from audionnx.tools.rewrite.whole_model import clear_shapes, fold_constants, join_axes
@@ -80,33 +80,39 @@ def rewritten(
 ) -> Rewritten:
     """The first version of `model` that passes in `target`, or else the one that came closest."""
     family = check_runtime(target)
-    tried: list[Rewritten] = []
-    given: list[onnx.ModelProto] = []
-    for candidate in _candidates(model, family, is_run=judge is not None):
+    verdicts: dict[str, Verdict] = {}  # by fingerprint, since two versions may turn out equal
+
+    def checked(version: Rewritten) -> Rewritten:
         if opset is not None:
-            if candidate.model in given:
-                continue
-            given.append(candidate.model)
-            candidate = _lowered(candidate, opset, target)
-            if candidate.check.verdict == "fails":
-                tried.append(candidate)
-                continue
-        known = next((earlier.check for earlier in tried if earlier.model == candidate.model), None)
-        tried.append(
-            dataclasses.replace(candidate, check=known or check(candidate.model, target, judge))
-        )
+            version = _lowered(version, opset, target)
+            if version.check.verdict == "fails":
+                return version
+        if (key := fingerprint(version.model)) not in verdicts:
+            verdicts[key] = check(version.model, target, judge)
+        return dataclasses.replace(version, check=verdicts[key])
+
+    tried: list[Rewritten] = []
+    for version in _versions(model, family, is_run=judge is not None):
+        tried.append(checked(version))
         if tried[-1].check.verdict in ("matches", "no reference", "loads", "not checked"):
             return _report(tried[-1], model, family)
+        if family == TRACT and refused_if(tried[-1]):
+            break  # only facts about the inputs decide an If
     # A rule must not break a model that the target ran rightly as it was.
-    if judge and all(earlier.applied for earlier in tried):
-        untouched = Rewritten(copy_of(model), [], [])
-        if opset is not None:
-            untouched = _lowered(untouched, opset, target)
-        if untouched.check.verdict != "fails":
-            untouched = dataclasses.replace(untouched, check=check(untouched.model, target, judge))
-        tried += [untouched] * untouched.verified
-    best = max(reversed(tried), key=lambda result: result.check.rank)
-    return _report(best, model, family)
+    if judge and (untouched := checked(Rewritten(copy_of(model), [], []))).verified:
+        return _report(untouched, model, family)
+    return _report(max(reversed(tried), key=lambda result: result.check.rank), model, family)
+
+
+def refused_if(result: Rewritten) -> str | None:
+    """The If at which the target failed, if the fault is in that node and not in its branches."""
+    if not result.check.failure:
+        return None
+    nodes, named = (
+        list(all_nodes(result.model)),
+        named_nodes(result.check.failure.message, result.model),
+    )
+    return node_name(nodes[named[-1]]) if named and operator(nodes[named[-1]]) == "If" else None
 
 
 def check(model: onnx.ModelProto, target: str, judge: Judge | None) -> Verdict:
@@ -123,38 +129,46 @@ def check(model: onnx.ModelProto, target: str, judge: Judge | None) -> Verdict:
     return Verdict("loads", f"It was not run in {target}. {advice}")
 
 
-def _candidates(original: onnx.ModelProto, target: str, is_run: bool) -> Iterator[Rewritten]:
+def _versions(original: onnx.ModelProto, target: str, is_run: bool) -> Iterator[Rewritten]:
     """Versions of the model to try in the target, each with more rules than the last."""
-    first_rules, if_needed = rules_for(target, "first"), rules_for(target, "later")
-    if any(map(is_leftover, all_nodes(original))):
-        first_rules = (
-            _tensorflow_rules() + first_rules
-        )  # such a file has no meaning but TensorFlow's
+    first_rules, later_rules = rules_for(target, "first"), rules_for(target, "later")
+    if any(map(is_leftover, all_nodes(original))):  # such a file has no meaning but TensorFlow's
+        first_rules = _tensorflow_rules() + first_rules
     start = Rewritten(copy_of(original), [], [])
+    # tract needs every axis named, and equal axes named alike.
+    for_tract = [clear_shapes, join_axes] if target == TRACT else []
+
+    # Only ONNX Runtime copes with most Ifs, and folding them first leaves far less to edit.
+    is_folded = target != ORT and "If" in map(operator, all_nodes(original))
+    if is_folded:
+        start = _then(start, fold_constants)
+        if "If" in map(operator, all_nodes(start.model)):
+            start = _then(start, *for_tract)
     with _editing(start):
-        cures = [hazard.cure for hazard, _ in faults_in(original, target) if hazard.cure]
-        first_rules = list(dict.fromkeys(first_rules + cures))
-    first = _then(start, _sweep(first_rules))
-    if first.applied and target == "tract":
-        first = _then(start, clear_shapes, _sweep(first_rules))
+        first_rules += [fault.cure for fault, _ in faults_in(start.model, target) if fault.cure]
+        first_rules = list(dict.fromkeys(first_rules))
+
+    version = _then(start, _sweep(first_rules))
+    if version.applied and target == TRACT:
+        version = _then(start, clear_shapes, _sweep(first_rules))
         if not is_run:  # tract may load what it then cannot run, and no run will show it
-            yield _then(first, _sweep(if_needed))
-    yield first
+            yield _then(version, _sweep(later_rules))
+    yield version
+
     optional = [rule for rule in first_rules if target in rule.optional]
-    if {change.rule for change in first.applied} & {rule.name for rule in optional}:
+    if {change.rule for change in version.applied} & {rule.name for rule in optional}:
         yield _then(start, _sweep([rule for rule in first_rules if rule not in optional]))
 
-    later = _then(first, clear_shapes)
-    if target == "tract":
-        yield (later := _then(later, join_axes))
-    if not any(operator(node) == "If" for node in all_nodes(later.model)):
-        yield _then(later, _sweep(if_needed))
-    yield (later := _then(later, fold_constants, _sweep(first_rules)))
-    if target == "tract":
-        later = _then(later, join_axes)
-    yield (later := _then(later, _sweep(if_needed)))
+    version = _then(version, *for_tract or [clear_shapes])
+    if for_tract:
+        yield version
+    if not is_folded:
+        yield _then(version, _sweep(later_rules))
+        yield (version := _then(version, fold_constants, _sweep(first_rules)))
+        version = _then(version, *for_tract)
+    yield (version := _then(version, _sweep(later_rules)))
     if last_resorts := rules_for(target, "last"):
-        yield _then(later, _sweep(last_resorts), _sweep(first_rules))
+        yield _then(version, _sweep(last_resorts), _sweep(first_rules))
 
 
 def _tensorflow_rules() -> list[Rule]:

@@ -72,7 +72,7 @@ class _Sweep:
     """One pass from the inputs to the outputs. New nodes are visited next, so rules compose."""
 
     def __init__(self, model: ir.Model, rules: Sequence[Rule]) -> None:
-        self.rules, self.analysis = rules, Analysis(model)
+        self.rules, self.analysis = rules, Analysis(model, symbolic=bool(rules))
         self.applied: dict[Rule, list[str]] = defaultdict(list)
         self.declined: dict[ir.Node, Blocker] = {}
         self.names = _unused_names(model)
@@ -80,7 +80,8 @@ class _Sweep:
 
     def visit(self, graph: ir.Graph) -> None:
         for node in graph:
-            self.analysis.enter(node)
+            if operator(node) != "If":  # its branches are inferred as they are visited
+                self.analysis.enter(node)
             for body in bodies_of(node):
                 self.visit(body)
             self.analysis.infer(node)
