@@ -9,6 +9,7 @@ import pytest
 import audionnx as ax
 from audionnx.tools.ports.rust_port import build_rust_port
 
+parse = ax.parse_model
 ROOT = Path(__file__).resolve().parents[1]
 
 

@@ -96,7 +96,7 @@ def test_openvino_does_not_narrow_int64_silently():
         ax.run(model, {"x": [2**40]}, "openvino")
     wide = parse("g (int64[1] x) => (int64[1] y) <int64 far = {8589934592}> { y = Add(x, far) }")
     assert ax.run(wide, {"x": [1]}, "openvino")["y"] != 2**33 + 1
-    with pytest.warns(UserWarning, match="32 bits"):
+    with pytest.raises(ax.InputError, match="32 bits"):
         ax.Stream(wide, "openvino", state={})
 
 
@@ -178,7 +178,7 @@ def test_run_warns_of_a_constant_that_openvino_narrows():
 
 
 def test_a_length_that_does_not_suit_the_probabilities_is_pointed_out():
-    with pytest.warns(UserWarning, match="do not make a length"):
+    with pytest.raises(ax.InputError, match="do not make a length"):
         ax.find_segments([0.9] * 100, 3 * 100 * 512)
 
 

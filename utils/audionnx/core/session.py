@@ -13,7 +13,7 @@ import onnx
 
 from audionnx.core.errors import InputError, MissingExtraError, RuntimeFailure, Stage
 from audionnx.core.model import ModelLike, as_model
-from audionnx.core.nodes import INTEGER_WEIGHTS, POOLS, all_nodes, operator
+from audionnx.core.nodes import INTEGER_WEIGHTS, POOLS, all_nodes, operator, stored_tensors
 from audionnx.core.runtimes import Adapter, Job, Options, check_runtime, open_adapter
 from audionnx.core.signature import Arrays, Feeds, input_specs, model_feeds, output_specs
 from audionnx.core.state import Trial
@@ -286,8 +286,21 @@ def run(
             warnings.warn(f"Input {name!r} holds NaN, so the outputs mean little.", stacklevel=2)
         if runtime == "openvino" and getattr(array, "dtype", None) == np.float64:
             warnings.warn(f"OpenVINO computes the float64 {name!r} in 32 bits.", stacklevel=2)
+    if runtime == "openvino" and (name := _wide_operand(model)):
+        warnings.warn(f"OpenVINO computes int64 in 32 bits: {name!r} does not fit.", stacklevel=2)
     with Session(model, runtime, options, timeout=timeout, memory_limit=memory_limit) as session:
         return session.run(arrays)
+
+
+def _wide_operand(model: onnx.ModelProto) -> str | None:
+    """A constant beyond 32 bits that is computed with, and is not only a Slice's end."""
+    stored = {n: t for n, t in stored_tensors(model).items() if t.data_type in (t.INT64, t.UINT64)}
+    for node in all_nodes(model):
+        if operator(node) in ("Add", "Sub", "Mul", "Div", "Mod"):
+            for name in stored.keys() & set(node.input):
+                if np.any(np.abs(onnx.numpy_helper.to_array(stored[name]) * 1.0) >= 2**31):
+                    return name
+    return None
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from audionnx.verify.noise import Noise
 from audionnx.verify.reference import Implementation, implementations_of, with_exact_transforms
 from audionnx.verify.rounding import Rounding
 from audionnx.verify.second_opinion import Results, TrialCheck, why_nothing_was_compared
-from audionnx.verify.variations import Variations, branches, with_branches_taken
+from audionnx.verify.variations import OTHER_LENGTHS, Variations, branches, with_branches_taken
 from audionnx.verify.verdict import Verdict
 
 SHORTCUT_SNR = 30.0  # ONNX Runtime's known shortcuts are excused down to this
@@ -92,7 +92,7 @@ class Judge:
             for trial in self.other_trials(candidate):
                 others.append(trial)
                 also = self.assess(session.play(trial), setup, quiet, trial)
-                if also.verdict in ("differs", "fails"):
+                if also.verdict in ("differs", "fails") and not self._is_too_short(trial):
                     return replace(also, reason=f"On {trial.detail or trial.label}: {also.reason}")
                 if also.matches and trial.label not in found.checked_on:
                     found = replace(found, checked_on=(*found.checked_on, trial.label))
@@ -162,6 +162,14 @@ class Judge:
             ):
                 return trial
         return None
+
+    def _is_too_short(self, trial: Trial) -> bool:
+        """By the standard it gives nothing, as when a pool is wider than its input."""
+        if trial.label != OTHER_LENGTHS:
+            return False
+        trusted = (one.answer(trial) for one in self._implementations if one.trusted)
+        rules = self._outputs, self._variations.caches
+        return any(why_nothing_was_compared(o.runs, *rules) for o in trusted if not o.failure)
 
     def _check_of(self, trial: Trial) -> TrialCheck:
         if trial not in self._checks:

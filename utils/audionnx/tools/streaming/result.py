@@ -26,7 +26,8 @@ class StreamingModel(Report):
 
     Example:
         >>> import audionnx as ax
-        >>> offline = ax.parse_model("g (float[T] x) => (float[T] y) <int64 t = {0}> { y = CumSum(x, t) }")
+        >>> offline = ax.parse_model("g (float[T] x) => (float[T] y)"
+        ...                          "<int64 t = {0}> { y = CumSum(x, t) }")
         >>> saved = ax.make_streaming(offline, chunk=2).model
         >>> ax.StreamingModel(saved).stream().push({"x": [1, 2, 3, 4, 5]})["y"].tolist()
         [1.0, 3.0, 6.0, 10.0]
