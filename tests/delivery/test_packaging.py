@@ -63,7 +63,7 @@ def test_the_wheel_has_the_rust_sources_and_not_their_build(wheel):
 
 
 def test_doctor(call):
-    case = ROOT / "tests" / "diagnose" / "cases" / "gather_range"
+    case = ROOT / "tests" / "tools" / "diagnose" / "cases" / "gather_range"
     done = call(
         "audionnx", "doctor", case / "model.onnx", "--inputs", case / "inputs.npz", "--json"
     )

@@ -6,7 +6,7 @@ import audionnx as ax
 from audionnx.core.releases import install_release
 from helpers import ROOT, unavailable
 
-CASES = ROOT / "tests" / "diagnose" / "cases"
+CASES = ROOT / "tests" / "tools" / "diagnose" / "cases"
 
 
 def release(runtime):

@@ -167,7 +167,7 @@ def test_the_reference_is_more_exact_than_onnx_runtimes_own_transform():
 
 
 def test_durations_are_expanded_after_the_lengths_are_fixed_too():
-    folder = ROOT / "tests" / "rewrite" / "cases"
+    folder = ROOT / "tests" / "tools" / "rewrite" / "cases"
     model = ax.load_model(folder / "repeat_interleave_loop.onnx")
     with np.load(folder / "repeat_interleave_loop.npz") as arrays:
         feeds = {value.name: arrays[value.name] for value in model.graph.input}
