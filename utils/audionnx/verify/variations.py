@@ -9,10 +9,10 @@ import onnx
 
 from audionnx.core.errors import InputError
 from audionnx.core.find_state import find_state
-from audionnx.core.inputs import dynamic_axes, is_state, resized
+from audionnx.core.inputs import dynamic_axes, resized, role_of
 from audionnx.core.model import copy_of
 from audionnx.core.nodes import graphs, operator, subgraphs
-from audionnx.core.signature import Arrays, input_specs, output_specs
+from audionnx.core.signature import Arrays, output_specs
 from audionnx.core.state import Trial
 
 logger = logging.getLogger(__name__)
@@ -31,13 +31,13 @@ class Variations:
     def __init__(self, model: onnx.ModelProto, trial: Trial) -> None:
         self.model, self.trial, self.first = model, trial, trial.calls[0]
         self.state = dict(trial.state) or _state_of(model)
-        specs = input_specs(model, optional=True)
         self.fed = {name: value for name, value in self.first.items() if name not in self.state}
         self.signals = {
             name: value
             for name, value in self.fed.items()
-            if isinstance(value, np.ndarray) and not is_state(specs[name])
+            if isinstance(value, np.ndarray) and role_of(name, value) != "state"
         }
+        self.sounds = [name for name, array in self.signals.items() if _is_sound(name, array)]
 
     def kinds(
         self, version: onnx.ModelProto, chosen: Mapping[object, Trial | None]
@@ -81,8 +81,7 @@ class Variations:
         source = self.trial if self._audible else next(iter(self.with_a_signal()), None)
         if source is None:
             return []
-        names = [name for name, array in self.signals.items() if _could_be_signal(array)]
-        name = max(names, key=lambda name: self.signals[name].size)
+        name = max(self.sounds, key=lambda name: self.signals[name].size)
         loudest = max(source.calls, key=lambda call: float(np.abs(call[name] * 1.0).sum()))
         signal = np.nan_to_num(loudest[name].astype(float), posinf=0, neginf=0)
         limit = max(32767 if loudest[name].dtype == np.int16 else 1, np.abs(signal).max())
@@ -95,7 +94,7 @@ class Variations:
         feeds, axes = self._heard, dynamic_axes(self.model, self._heard)
         single = [(name, axis) for name, axis in axes if feeds[name].shape[axis] == 1]
         for name, axis in single:
-            other = feeds[name] / 2 if _could_be_signal(feeds[name]) else feeds[name]
+            other = feeds[name] / 2 if _is_sound(name, feeds[name]) else feeds[name]
             feeds = feeds | {
                 name: np.concatenate([feeds[name], other.astype(feeds[name].dtype)], axis)
             }
@@ -109,7 +108,7 @@ class Variations:
     @property
     def is_silent(self) -> bool:
         """The feeds could hold a signal, and hold zeros, which most faults leave as they are."""
-        return any(map(_could_be_signal, self.signals.values())) and not self._audible
+        return bool(self.sounds) and not self._audible
 
     def in_silence(self) -> list[Trial]:
         if not self._audible:
@@ -123,8 +122,7 @@ class Variations:
         kinds = [spec.dtype.kind for spec in output_specs(self.model).values() if spec.dtype]
         if not self.is_silent and (not kinds or "f" in kinds):
             return []
-        names = [name for name, array in self.signals.items() if _could_be_signal(array)]
-        draw = np.random.default_rng(0).standard_normal
+        names, draw = self.sounds, np.random.default_rng(0).standard_normal
 
         def noisy(call: Arrays, shaped: Callable[[np.ndarray], np.ndarray]) -> Arrays:
             peaks = {name: 8000 if call[name].dtype == np.int16 else 0.3 for name in names}
@@ -140,8 +138,7 @@ class Variations:
 
     @functools.cached_property
     def _audible(self) -> list[str]:
-        names = [name for name, array in self.signals.items() if _could_be_signal(array)]
-        return [name for name in names if any(call[name].any() for call in self.trial.calls)]
+        return [name for name in self.sounds if any(call[name].any() for call in self.trial.calls)]
 
     def longest_axis(self, version: onnx.ModelProto) -> tuple[str, int] | None:
         """Among those that this version of the model leaves dynamic."""
@@ -208,8 +205,10 @@ def with_branches_taken(model: onnx.ModelProto, choices: dict[str, bool]) -> onn
     return model if list(choices)[-1] in found else None
 
 
-def _could_be_signal(array: np.ndarray) -> bool:
-    return (array.dtype.kind == "f" or array.dtype == np.int16) and array.size > 4
+def _is_sound(name: str, array: np.ndarray) -> bool:
+    """Audio or features. A float input that is called a mask may be a denoiser's gains."""
+    is_gain = role_of(name, array) == "mask" and array.dtype.kind == "f"
+    return (role_of(name, array) == "signal" or is_gain) and array.size > 4
 
 
 def _state_of(model: onnx.ModelProto) -> dict[str, str]:
