@@ -11,7 +11,7 @@ from nbval.plugin import NbCellError
 
 import audionnx as ax
 from audionnx.show.optional import SKIPPED
-from audionnx.tools.ports.rust_port import fetch_crates
+from audionnx.tools.ports.examples import fetch_crates
 from exercise_checks import ExerciseChecks
 
 os.environ["AUDIONNX_NO_PROGRESS"] = "1"  # a bar on a slow machine would count as output

@@ -21,7 +21,7 @@ import tract
 from paired import best_seconds
 
 import audionnx as ax
-from audionnx.tools.ports.rust_port import build_rust_port
+from audionnx.tools.ports.examples import build_rust_port
 
 ROUNDS = 25
 Step = Callable[[np.ndarray, np.ndarray], Sequence[np.ndarray]]

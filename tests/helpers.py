@@ -1,13 +1,15 @@
 """What many tests need."""
 
+import builtins
 import functools
+import importlib
 import os
+import types
 from pathlib import Path
 
 import pytest
 
 import audionnx as ax
-from audionnx.tools.ports.rust_port import build_rust_port
 
 parse = ax.parse_model
 ROOT = Path(__file__).resolve().parents[1]
@@ -29,6 +31,29 @@ def fetched(name):
 def rust_programs():
     """The folder of the compiled Rust programs."""
     try:
-        return build_rust_port() / "release"
+        return ax.build_rust_port() / "release"
     except ax.DownloadError as error:
         return unavailable(str(error))
+
+
+def _import_without_audionnx(name, *arguments):
+    if name.partition(".")[0] == "audionnx":
+        raise ModuleNotFoundError("A snippet must work without audionnx.")
+    return builtins.__import__(name, *arguments)
+
+
+@functools.cache
+def snippet(name):
+    """A file of snippets/, as a module that can never import audionnx."""
+    path, module = ROOT / "snippets" / f"{name}.py", types.ModuleType(name)
+    module.__builtins__ = vars(builtins) | {"__import__": _import_without_audionnx}
+    exec(compile(path.read_text(encoding="utf-8"), path, "exec"), vars(module))
+    return module
+
+
+def runtime(name):
+    """The module of a runtime that some platforms lack."""
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        return unavailable(f"{name} is not installed.")

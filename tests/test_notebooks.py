@@ -1,6 +1,5 @@
-"""Each notebook keeps the course's shape, and its snippet works without audionnx."""
+"""Each notebook keeps the course's shape, and its snippet is the file in snippets/."""
 
-import json
 import os
 import re
 import shutil
@@ -11,24 +10,13 @@ from xml.etree import ElementTree
 import nbformat
 import pytest
 
-import audionnx as ax
 from audionnx.core.assets import manifest
 from audionnx.show.optional import SKIPPED
-from helpers import ROOT, fetched, rust_programs, unavailable
+from execute_notebooks import copy_in_snippets
+from helpers import ROOT, fetched
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-
-# The check cell may ask where files are, and nothing else.
-WITHOUT_AUDIONNX = """
-import json, pathlib, sys, types
-sys.modules["audionnx"] = None
-snippet, check, paths = json.load(sys.stdin)
-names = {"__name__": "__main__"}
-exec(snippet, names)
-find = lambda name: pathlib.Path(paths[name])
-exec(check, names | {"ax": types.SimpleNamespace(model_path=find, data_path=find)})
-"""
 
 
 def tagged(notebook, tag):
@@ -36,27 +24,29 @@ def tagged(notebook, tag):
 
 
 @each_notebook
-def test_snippet_runs_without_audionnx(path, tmp_path):
+def test_the_snippet_is_its_file_and_is_listed_and_tested(path):
     notebook = nbformat.read(path, 4)
-    snippet = "\n".join(cell.source for cell in tagged(notebook, "snippet"))
-    (check,) = tagged(notebook, "snippet-check")
-    assert "assert" in check.source
-    if "rust_port" in check.source:
-        rust_programs()
-    paths = {
-        name: str(fetched(name) if kind == "model" else ax.data_path(name))
-        for kind, name in re.findall(r'ax\.(model|data)_path\(\s*"([^"]+)"', check.source)
-    }
-    done = subprocess.run(
-        [sys.executable, "-c", WITHOUT_AUDIONNX],
-        input=json.dumps([snippet, check.source, paths]),
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    if SKIPPED in done.stdout:
-        unavailable(done.stdout)
+    stored = [cell.source for cell in notebook.cells]
+    (name,) = {cell.metadata.snippet for cell in tagged(notebook, "snippet")}
+    copy_in_snippets(notebook)
+    assert [cell.source for cell in notebook.cells] == stored, "run execute_notebooks.py --snippets"
+    index = (ROOT / "snippets" / "README.md").read_text(encoding="utf-8")
+    assert re.search(rf"\({name}\).*\(../notebooks/{path.name}\)", index)
+    tests = "".join(file.read_text(encoding="utf-8") for file in ROOT.glob("tests/snippets/*.py"))
+    assert f'snippet("{name.removesuffix(".py")}")' in tests
+
+
+def test_readers_meet_only_the_two_public_paths():
+    patterns = ["README.md", "notebooks/*.*", "snippets/*.*", "docs/*.md", "utils/site/*.md"]
+    patterns += ["examples/*/*.py", "examples/**/README.md"]
+    inner = [
+        r"(?:from|import|automodule::) audionnx\.(?!show\b(?!\.))[\w.]+",
+        r"from audionnx import [\w, ]*\b(?:core|graph|verify|tools|cli)\b",
+        r"\b(?:audionnx|ax)\.(?:core|graph|verify|tools|cli|show\.\w+)\.\w+",
+    ]
+    paths = {path for pattern in patterns for path in ROOT.glob(pattern) if path.is_file()}
+    for path in paths - {ROOT / "docs" / "contributing.md"}:
+        assert not re.findall("|".join(inner), path.read_text(encoding="utf-8")), path
 
 
 @each_notebook

@@ -31,6 +31,7 @@ notebooks/[0-9]*
 :glob:
 docs/*
 reference
+snippets/README
 data/README
 ```
 """
@@ -45,7 +46,7 @@ def with_site_anchors(markdown: str) -> str:
 def stage(folder: Path) -> None:
     """Copy the sources with their relative links intact, and add what only the site has."""
     skipped = shutil.ignore_patterns(".*", "__pycache__", "node_modules", "target")
-    for name in ("notebooks", "docs", "data", "benchmarks"):
+    for name in ("notebooks", "snippets", "examples", "docs", "data", "benchmarks"):
         shutil.copytree(ROOT / name, folder / name, ignore=skipped)
     shutil.copytree(ROOT / "utils" / "site", folder, dirs_exist_ok=True, ignore=skipped)
     shutil.copy(ROOT / "LICENSE", folder)

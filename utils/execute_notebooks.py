@@ -1,6 +1,7 @@
 """Re-execute notebooks in place and keep only the metadata that readers need.
 
 Arguments are the starts of notebook names, such as `03`. With none, every notebook runs.
+`--snippets` only copies the files of snippets/ into their cells, and runs nothing.
 """
 
 import os
@@ -15,6 +16,7 @@ from nbclient.exceptions import CellExecutionError
 from audionnx.core.files import atomic_write
 
 NOTEBOOKS = Path(__file__).resolve().parents[1] / "notebooks"
+SNIPPETS = NOTEBOOKS.parent / "snippets"
 WIDGET = "application/vnd.jupyter.widget-view+json"
 METADATA = {
     "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
@@ -22,11 +24,22 @@ METADATA = {
 }
 
 
+def copy_in_snippets(notebook: nbformat.NotebookNode) -> None:
+    """Fill the cells that name a file. Its docstring is left out, and `# %%` starts a new cell."""
+    named = [cell for cell in notebook.cells if "snippet" in cell.metadata]
+    for name in {cell.metadata.snippet for cell in named}:
+        _, _, code = (SNIPPETS / name).read_text(encoding="utf-8").split('"""', 2)
+        cells = [cell for cell in named if cell.metadata.snippet == name]
+        for cell, part in zip(cells, code.split("\n# %%\n"), strict=True):
+            cell.source = part.strip()
+
+
 def clean(notebook: nbformat.NotebookNode) -> None:
     notebook.metadata = nbformat.from_dict(METADATA)
     for cell in notebook.cells:
         tags = cell.metadata.get("tags", [])
-        cell.metadata = nbformat.from_dict({"tags": tags} if tags else {})
+        kept = {key: cell.metadata[key] for key in ("snippet", "tags") if cell.metadata.get(key)}
+        cell.metadata = nbformat.from_dict(kept)
         if "solution" in tags:
             cell.metadata.tags = sorted({*tags, "hide-cell"})  # folded on the site
             cell.metadata.jupyter = {"source_hidden": True, "outputs_hidden": True}
@@ -37,13 +50,25 @@ def clean(notebook: nbformat.NotebookNode) -> None:
 
 def execute(path: Path) -> None:
     notebook = nbformat.read(path, as_version=4)
+    copy_in_snippets(notebook)
     client = NotebookClient(  # the first cell of notebook 15 may have to compile tract
         notebook, kernel_name="python3", timeout=1800, coalesce_streams=True, record_timing=False
     )
     client.execute(cwd=str(path.parent))
     clean(notebook)
+    save(notebook, path)
+
+
+def save(notebook: nbformat.NotebookNode, path: Path) -> None:
     with atomic_write(path, overwrite=True) as file:
         file.write(f"{nbformat.writes(notebook)}\n".encode())
+
+
+def refresh_snippets() -> None:
+    for path in NOTEBOOKS.glob("*.ipynb"):
+        notebook = nbformat.read(path, as_version=4)
+        copy_in_snippets(notebook)
+        save(notebook, path)
 
 
 def main(starts: list[str]) -> None:
@@ -66,4 +91,7 @@ def main(starts: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    if sys.argv[1:] == ["--snippets"]:
+        refresh_snippets()
+    else:
+        main(sys.argv[1:])

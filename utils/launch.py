@@ -162,13 +162,13 @@ def keeping_the_old_environment() -> Iterator[None]:
 
 @contextlib.contextmanager
 def compiling_rust() -> Iterator[None]:
-    """Build data/rust_port meanwhile. `audionnx fetch` waits for that, and reports any error."""
+    """Build examples/rust meanwhile. `audionnx fetch` waits for that, and reports any error."""
     if not (cargo := shutil.which("cargo")):
         yield
         return
     command = [cargo, "build", "--release", "--locked", "--bins", "--examples"]
     quiet = subprocess.DEVNULL
-    build = subprocess.Popen(command, cwd=ROOT / "data" / "rust_port", stdout=quiet, stderr=quiet)
+    build = subprocess.Popen(command, cwd=ROOT / "examples" / "rust", stdout=quiet, stderr=quiet)
     try:
         yield
     finally:

@@ -20,7 +20,7 @@ jobs:
       - name: Keep the crates and the Rust build between runs
         uses: Swatinem/rust-cache@v2
         with:
-          workspaces: data/rust_port
+          workspaces: examples/rust
       - run: python3 utils/launch.py run python -m pip install -e ".[test]"
       - name: Upgrade past the pins
         run: >-

@@ -19,7 +19,7 @@ jobs:
       - name: Keep the crates and the Rust build between runs
         uses: Swatinem/rust-cache@v2
         with:
-          workspaces: data/rust_port
+          workspaces: examples/rust
       - run: python3 utils/launch.py test
         env:
           AUDIONNX_REQUIRE_ALL: "1"

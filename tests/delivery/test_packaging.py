@@ -58,7 +58,7 @@ print(json.dumps(ax.SileroVad().segments(ax.load_audio(ax.data_path("speech.flac
 
 def test_the_wheel_has_the_rust_sources_and_not_their_build(wheel):
     names = zipfile.ZipFile(wheel).namelist()
-    assert "audionnx/course/data/rust_port/Cargo.lock" in names
+    assert "audionnx/course/examples/rust/Cargo.lock" in names
     assert not [name for name in names if "/target/" in name]
 
 

@@ -29,6 +29,7 @@ from .graph.facts import fix_inputs as fix_inputs
 from .graph.halves import split_decoder as split_decoder
 from .graph.randomness import noise_as_inputs as noise_as_inputs
 from .tools.batching.transform import batch_over_time as batch_over_time
+from .tools.batching.transform import streamline as streamline
 from .tools.compare.locate import first_difference as first_difference
 from .tools.compare.loops import check_loop as check_loop
 from .tools.compare.runtimes import compare as compare
@@ -40,6 +41,10 @@ from .tools.features.check import check_features as check_features
 from .tools.features.graphs import kaldi_fbank as kaldi_fbank
 from .tools.features.graphs import whisper_features as whisper_features
 from .tools.ports.checker import check_port as check_port
+from .tools.ports.examples import build_rust_port as build_rust_port
+from .tools.ports.examples import example_path as example_path
+from .tools.ports.examples import install_node_port as install_node_port
+from .tools.ports.feed_files import load_calls as load_calls
 from .tools.ports.inventory import inventory as inventory
 from .tools.ports.vectors import load_vectors as load_vectors
 from .tools.ports.vectors import record_vectors as record_vectors

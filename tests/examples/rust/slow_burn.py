@@ -28,7 +28,7 @@ def test_silero_in_burn_passes_the_stock_files_vectors(fixed_silero, speech, tmp
         "CLIPPY_ARGS": "-Dwarnings",
     }
     command = ["cargo", "run", "--locked", "--features", "burn", "--bin", "replay_burn", "--"]
-    project = ROOT / "data" / "rust_port"
+    project = ROOT / "examples" / "rust"
     subprocess.run([*command, *files], cwd=project, env=os.environ | variables, check=True)
     verdict = ax.check_port(*files)
     assert verdict.ok, verdict

@@ -10,10 +10,10 @@ import pytest
 
 import audionnx as ax
 from audionnx import cli
-from audionnx.tools.ports import rust_port
+from audionnx.tools.ports import examples
 from helpers import ROOT, rust_programs, unavailable
 
-PROJECT = ROOT / "data" / "rust_port"
+PROJECT = ROOT / "examples" / "rust"
 # `cargo clippy` would check all of tract a second time. This lints our code as it compiles.
 CLIPPY = {"RUSTC_WORKSPACE_WRAPPER": "clippy-driver", "CLIPPY_ARGS": "-Dwarnings"}
 
@@ -66,7 +66,7 @@ def test_written_feeds_keep_their_nan(run):
 def test_without_cargo_the_message_says_how_to_get_it(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(ax.DownloadError, match="rustup"):
-        rust_port.build_rust_port()
+        examples.build_rust_port()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the stand-in for cargo is a shell script")
@@ -75,7 +75,7 @@ def test_an_old_cargo_is_named(monkeypatch, tmp_path):
     (tmp_path / "cargo").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(ax.DownloadError, match=r"this is 1\.65"):
-        rust_port.build_rust_port()
+        examples.build_rust_port()
 
 
 def test_offline_without_the_crates(monkeypatch, tmp_path):
@@ -83,11 +83,11 @@ def test_offline_without_the_crates(monkeypatch, tmp_path):
     monkeypatch.setenv("AUDIONNX_OFFLINE", "1")
     monkeypatch.setenv("CARGO_HOME", str(tmp_path))
     with pytest.raises(ax.DownloadError, match="audionnx fetch"):
-        rust_port.build_rust_port()
+        examples.build_rust_port()
 
 
 def test_copy_takes_the_sources_and_not_the_build(tmp_path):
     rust_programs()
     assert cli.main(["copy", str(tmp_path)]) == 0
-    copied = {path.name for path in (tmp_path / "data" / "rust_port").iterdir()}
+    copied = {path.name for path in (tmp_path / "examples" / "rust").iterdir()}
     assert copied == {"Cargo.lock", "Cargo.toml", "build.rs", "examples", "src"}

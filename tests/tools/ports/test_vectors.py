@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis.extra.numpy import arrays
 
 import audionnx as ax
+from audionnx.tools.ports.examples import install_node_port
 from audionnx.tools.ports.json_files import decode_tensor, encode_tensor
-from audionnx.tools.ports.node_port import install_node_port
 from helpers import ROOT, parse, unavailable
 
 MODEL = ax.model_path("silero_vad_op18_ifless")

@@ -1,4 +1,4 @@
-"""Write the notebooks, their data and the docs to a folder. No file is ever overwritten."""
+"""Write the notebooks, and all that they use or link to, to a folder. No file is overwritten."""
 
 import argparse
 import json
@@ -10,7 +10,8 @@ from audionnx.core.files import as_path, atomic_write, course_dir
 
 logger = logging.getLogger(__name__)
 
-BUILD_FOLDERS = ("node_modules", "target")
+PARTS = ("notebooks", "snippets", "examples", "data", "docs")
+BUILD_FOLDERS = ("node_modules", "target", "obj")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +33,7 @@ def execute(options: argparse.Namespace) -> int:
 def copy_course(folder: Path, *, solutions: bool = True) -> tuple[int, int]:
     """Copy what `folder` lacks. Returns how many files were written, and how many were kept."""
     root, written, kept = course_dir(), 0, 0
-    sources = [p for part in ("notebooks", "data", "docs") for p in (root / part).rglob("*")]
+    sources = [p for part in PARTS for p in (root / part).rglob("*")]
     for source in sorted(filter(Path.is_file, sources)):
         relative = source.relative_to(root)
         if any(part.startswith((".", "__")) or part in BUILD_FOLDERS for part in relative.parts):

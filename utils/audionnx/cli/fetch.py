@@ -20,8 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     from audionnx.core.releases import COURSE_RELEASES, install_release
-    from audionnx.tools.ports.node_port import install_node_port
-    from audionnx.tools.ports.rust_port import build_rust_port
+    from audionnx.tools.ports.examples import build_rust_port, install_node_port
 
     names = options.names or [name for name, asset in manifest().items() if asset.in_course]
     steps: list[Callable[[], Path]] = [functools.partial(model_path, name) for name in names]

@@ -6,10 +6,10 @@ from audionnx.core.errors import require
 for _module in ("matplotlib", "IPython", "soundfile"):
     require(_module, "show")
 
-from audionnx.show.drawing import graph, neighbourhood
+from audionnx.show.drawing import Box, draw_boxes, graph, neighbourhood
 from audionnx.show.evidence import parity
 from audionnx.show.exercises import check
-from audionnx.show.failures import expect_error
+from audionnx.show.failures import expect_error, gist
 from audionnx.show.optional import available, runtimes
 from audionnx.show.outputs import outputs
 from audionnx.show.players import players
@@ -27,6 +27,7 @@ from audionnx.show.plots import (
     table,
     waveform,
 )
+from audionnx.show.trail import trail
 from audionnx.show.uploads import recording
 from audionnx.show.viewer import netron
 
@@ -37,10 +38,13 @@ __all__ = [
     "ORANGE",
     "PURPLE",
     "RED",
+    "Box",
     "available",
     "bars",
     "check",
+    "draw_boxes",
     "expect_error",
+    "gist",
     "graph",
     "neighbourhood",
     "netron",
@@ -53,5 +57,6 @@ __all__ = [
     "spectrograms",
     "speech",
     "table",
+    "trail",
     "waveform",
 ]

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from audionnx.core.files import cache_dir
 from audionnx.core.report import printable
 from audionnx.show.optional import is_not_installed, skip
+from audionnx.verify import messages
 
 
 @contextmanager
@@ -44,3 +45,8 @@ def _without_folders(text: str) -> str:
     folders += filter(None, [os.environ.get("AUDIONNX_MODELS")])
     starts = "|".join(map(re.escape, folders))
     return re.sub(rf"(?<![\w/])(?:{starts})[/\\](?:[^\s/\\]+[/\\])*", "", text)
+
+
+def gist(message: str) -> str:
+    """The telling part of a runtime's error, without its C++ and Rust scaffolding."""
+    return messages.parse(message).gist

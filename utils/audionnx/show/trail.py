@@ -1,6 +1,6 @@
 """Draw a diagnosis's trail, from the origin down to the failure. See notebook 07."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import matplotlib.pyplot as plt
 
@@ -8,12 +8,14 @@ from audionnx.core.errors import InputError
 from audionnx.core.report import printable
 from audionnx.show.drawing import FILLS
 from audionnx.show.plots import GREY, RED, WIDTH_INCHES
-from audionnx.tools.diagnose.result import Diagnosis
+
+if TYPE_CHECKING:
+    from audionnx.tools.diagnose.result import Diagnosis
 
 MAX_ROWS = 40
 
 
-def trail(diagnosis: Diagnosis, title: str = "") -> None:
+def trail(diagnosis: "Diagnosis", title: str = "") -> None:
     """One row for each stop, with what it gave. NaN, Inf and empty tensors are in red."""
     rows = [(hop.op, hop.name, hop.tensor, hop.values) for hop in diagnosis.trail]
     if not rows:

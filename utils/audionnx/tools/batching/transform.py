@@ -64,6 +64,15 @@ def streamline(model: ModelLike) -> onnx.ModelProto:
     """The same one-chunk model with short convolutions as matrix products, and fewer moves.
 
     A model full of transposes would lose by this, and is only folded.
+
+    Args:
+        model: A path or an `onnx.ModelProto`, with fixed input shapes.
+
+    Example:
+        >>> import audionnx as ax
+        >>> lean = ax.streamline(ax.model_path("silero_vad_openvino_16k"))
+        >>> "Conv" in ax.describe(lean).operators
+        False
     """
     model = as_model(model)
     result, scattered = _transformed(Trace(prepare(model, gemm=True, fuse_cells=False)), {}, None)

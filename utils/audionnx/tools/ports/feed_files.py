@@ -19,6 +19,18 @@ def load_calls(path: PathLike, model: onnx.ModelProto | None = None) -> Arrays |
     """One call's feeds, or a list of them.
 
     Given the `model`, arrays in an .npz with one more axis than their inputs are a stream's chunks.
+
+    Args:
+        path: An .npz file, or JSON in the form that docs/formats.md gives.
+        model: The `onnx.ModelProto` that the feeds are for.
+
+    Example:
+        >>> import numpy as np
+        >>> import audionnx as ax
+        >>> np.savez("feeds.npz", x=np.zeros((3, 8), np.float32))
+        >>> model = ax.parse_model("g (float[8] x) => (float[8] y) { y = Neg(x) }")
+        >>> len(ax.load_calls("feeds.npz", model))
+        3
     """
     path = as_path(path)
     if path.suffix.lower() in (".json", ".txt"):

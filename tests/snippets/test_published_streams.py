@@ -1,19 +1,11 @@
-"""The snippets of notebooks 11 to 13, on published models that those notebooks never load."""
+"""The snippets that compare, record and speed up streams, on published models."""
 
-import nbformat
 import numpy as np
 import onnxruntime
 import pytest
 
 import audionnx as ax
-from helpers import ROOT, fetched, parse
-
-
-def snippet(number):
-    (path,) = ROOT.glob(f"notebooks/{number}_*.ipynb")
-    cells, names = nbformat.read(path, 4).cells, {}
-    exec("\n".join(c.source for c in cells if "snippet" in c.metadata.get("tags", [])), names)
-    return names
+from helpers import fetched, parse, runtime, snippet
 
 
 @pytest.fixture(params=["dtln_model_1", "gtcrn", "silero_vad_v3.1"], scope="module")
@@ -42,31 +34,37 @@ def plain_runner(path):
 
 
 def test_runtimes_are_compared(stream, tmp_path):
-    (path, chunks, state, wiring), names = stream, snippet(11)
+    runtime("openvino")
+    (path, chunks, state, wiring), code = stream, snippet("compare_stream")
     shapes = {name: array.shape for name, array in (chunks[0] | state).items()}
     ax.save_model(ax.fix_inputs(path, shapes), tmp_path / "fixed.onnx")
-    runners = names["open_runners"](tmp_path / "fixed.onnx")
-    times = names["compare_stream"](runners, chunks, state, wiring)
+    runners = code.open_runners(tmp_path / "fixed.onnx")
+    times = code.compare_stream(runners, chunks, state, wiring)
     assert [list(found) for found in times.values()] == [[50], [50]]
+    assert list(code.compare_stream(runners, chunks * 21, state, {})["openvino"]) == [50, 99]
     runners["forgetful"] = lambda feeds: runners["openvino"](feeds | state)
     with pytest.raises(AssertionError, match="forgetful, chunk 1,"):
-        names["compare_stream"](runners, chunks, state, wiring)
+        code.compare_stream(runners, chunks, state, wiring)
 
 
 def test_vectors_are_recorded_and_replayed(stream, tmp_path):
-    (path, chunks, state, wiring), names, file = stream, snippet(12), tmp_path / "vectors.json"
-    names["record_cases"](path, {"speech": chunks}, state, wiring, file)
+    (path, chunks, state, wiring), code, file = (
+        stream,
+        snippet("reference_vectors"),
+        tmp_path / "vectors.json",
+    )
+    code.record_cases(path, {"speech": chunks}, state, wiring, file)
     run = plain_runner(path)
-    names["replay"](file, run)
+    code.replay(file, run)
     assert ax.load_vectors(file, path).state == wiring
     with pytest.raises(AssertionError, match="chunk 1,"):
-        names["replay"](file, lambda feeds: run(feeds | state))
+        code.replay(file, lambda feeds: run(feeds | state))
     with pytest.raises(FileExistsError):
-        names["record_cases"](path, {"speech": chunks}, state, wiring, file)
+        code.record_cases(path, {"speech": chunks}, state, wiring, file)
 
 
 def test_a_replayed_port_keeps_its_own_context():
-    names, run, kept = snippet(12), plain_runner(fetched("silero_vad")), {}
+    code, run, kept = snippet("reference_vectors"), plain_runner(fetched("silero_vad")), {}
 
     def port(feeds):
         samples = np.concatenate([kept["context"], feeds["input"]], axis=1)
@@ -80,24 +78,27 @@ def test_a_replayed_port_keeps_its_own_context():
         reset()
         return port(feeds)
 
-    names["replay"](ax.data_path("silero_vectors.json"), port, reset)
+    code.replay(ax.data_path("silero_vectors.json"), port, reset)
     with pytest.raises(AssertionError, match="chunk 1,"):
-        names["replay"](ax.data_path("silero_vectors.json"), forgetful, reset)
+        code.replay(ax.data_path("silero_vectors.json"), forgetful, reset)
 
 
 def test_vectors_take_a_cache_that_starts_empty_but_no_empty_case(tmp_path):
     text = "g (float[1] x, float[n] past) => (float[m] now) { now = Concat<axis = 0>(past, x) }"
     ax.save_model(parse(text), path := tmp_path / "cache.onnx")
-    names, state = snippet(12), ({"past": np.zeros(0, "f")}, {"past": "now"})
+    code, state = snippet("reference_vectors"), ({"past": np.zeros(0, "f")}, {"past": "now"})
     with pytest.raises(ValueError, match="at least one chunk"):
-        names["record_cases"](path, {"none": []}, *state, tmp_path / "v.json")
-    names["record_cases"](path, {"ones": [{"x": np.ones(1, "f")}] * 2}, *state, tmp_path / "v.json")
-    names["replay"](tmp_path / "v.json", plain_runner(path))
+        code.record_cases(path, {"none": []}, *state, tmp_path / "v.json")
+    code.record_cases(path, {"ones": [{"x": np.ones(1, "f")}] * 2}, *state, tmp_path / "v.json")
+    code.replay(tmp_path / "v.json", plain_runner(path))
 
 
 def test_the_fast_stream_gives_the_plain_loops_results(stream):
     path, chunks, state, wiring = stream
-    step, run = snippet(13)["fast_stream"](path, chunks[0], state, wiring), plain_runner(path)
+    step, run = (
+        snippet("fast_stream").fast_stream(path, chunks[0], state, wiring),
+        plain_runner(path),
+    )
     for chunk, found in zip(chunks, [step(chunk) for chunk in chunks], strict=True):
         wanted = run(chunk | state)
         state = {name: wanted.pop(output) for name, output in wiring.items()}
