@@ -286,8 +286,8 @@ def run(
             warnings.warn(f"Input {name!r} holds NaN, so the outputs mean little.", stacklevel=2)
         if runtime == "openvino" and getattr(array, "dtype", None) == np.float64:
             warnings.warn(f"OpenVINO computes the float64 {name!r} in 32 bits.", stacklevel=2)
-    if runtime == "openvino" and (name := _wide_operand(model)):
-        warnings.warn(f"OpenVINO computes int64 in 32 bits: {name!r} does not fit.", stacklevel=2)
+    if runtime == "openvino" and (wide := _wide_operand(model)):
+        warnings.warn(f"OpenVINO computes int64 in 32 bits: {wide!r} does not fit.", stacklevel=2)
     with Session(model, runtime, options, timeout=timeout, memory_limit=memory_limit) as session:
         return session.run(arrays)
 

@@ -10,6 +10,7 @@ from onnx import numpy_helper
 from audionnx.core.model import copy_of
 from audionnx.core.nodes import INTEGER_WEIGHTS, MOVES, all_nodes, bodies, operator, stored_tensors
 from audionnx.core.session import Outcome, Session
+from audionnx.core.signature import output_specs
 from audionnx.core.state import Trial
 from audionnx.graph.edit import inlined, known_types
 from audionnx.verify.tracer import SPECIFICATION
@@ -38,6 +39,16 @@ class Implementation:
         if trial not in self.answers:
             self.answers[trial] = self.session.play(trial)
         return self.answers[trial]
+
+    def runs_as_declared(self, trial: Trial) -> bool:
+        """tract runs a graph that mixes types, but then gives another type than the file states."""
+        outcome, specs = self.answer(trial), output_specs(self.session.model)
+        if outcome.failure or self.family != "tract":
+            return not outcome.failure
+        given = [
+            (specs[name].dtype, array.dtype) for run in outcome.runs for name, array in run.items()
+        ]
+        return all(declared is None or declared == dtype for declared, dtype in given)
 
 
 def implementations_of(model: onnx.ModelProto, timeout: float) -> list[Implementation]:

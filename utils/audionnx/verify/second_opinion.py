@@ -21,7 +21,7 @@ from audionnx.verify.agreement import (
 )
 from audionnx.verify.reference import Implementation
 from audionnx.verify.rounding import DRAWS, Rounding
-from audionnx.verify.verdict import Verdict
+from audionnx.verify.verdict import Status, Verdict
 
 OPINION_CALLS = 6  # onnx.reference is too slow for a whole recording
 TELLING_SNR = 20.0  # below this, a result that rounding excuses could be anything
@@ -61,7 +61,7 @@ class TrialCheck:
     def reference(self) -> Implementation | None:
         """The first that runs the trial. OpenVINO hides errors, so it only gives opinions."""
         usable = (one for one in self.implementations if one.family != "openvino")
-        able = (one for one in usable if not one.answer(self.trial).failure)
+        able = (one for one in usable if one.runs_as_declared(self.trial))
         return self._better_reference or next(able, None)
 
     def assess(self, got: Results) -> Verdict:
@@ -170,6 +170,12 @@ class TrialCheck:
         if not worst.same_shape and any(r.moves_shapes(self.trial) for r in self.roundings):
             reason = f"The length of {name!r} differs, but rounding alone changes it too."
             return Verdict("undecided", f"{reason} Use other feeds.", wanted.name, found)
+        is_spoiled = self.equal_nan and nan_share(column(wanted.runs, name))
+        if wrong and is_spoiled and all(map(is_finite, column(got.runs, name))):
+            reason = (
+                f"It is finite, but the original's {name!r} holds NaN, so nothing was compared."
+            )
+            return Verdict("no reference", f"{reason} {_ASK_THE_SOURCE}", wanted.name, found)
         if wrong:
             is_numeric = worst.same_shape and worst.same_dtype and worst.max_error < float("inf")
             how = level if is_numeric else f"{worst.problem}, against {wanted.name}"
@@ -177,7 +183,9 @@ class TrialCheck:
                 how += f", from chunk {wanted.start + (worst.first_chunk or 0)}"
             return Verdict("differs", f"In {got.name}, {name!r} has {how}.", wanted.name, found)
         if blank := why_nothing_was_compared(wanted.runs, found, self.may_be_empty):
-            return Verdict("no reference", f"{blank} Use other feeds.", wanted.name, found)
+            has_nan = any(nan_share(column(got.runs, name)) for name in found)
+            status: Status = "undecided" if has_nan else "no reference"
+            return Verdict(status, f"{blank} Use other feeds.", wanted.name, found)
         if tolerance.is_measured and worst.snr < TELLING_SNR:
             reason = (
                 f"In {got.name}, {name!r} has {level}, but the model's own rounding moves it as "

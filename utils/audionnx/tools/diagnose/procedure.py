@@ -22,6 +22,7 @@ from audionnx.tools.diagnose.causes import (
     runtime_faults,
     shapes,
 )
+from audionnx.tools.diagnose.causes.limits import last_position
 from audionnx.tools.diagnose.causes.remedies import deciding_facts, with_remedies
 from audionnx.tools.diagnose.causes.static_shapes import if_ranks, stale_records, stale_shapes
 from audionnx.tools.diagnose.causes.suspects import with_rivals
@@ -225,6 +226,7 @@ def _why_it_is_refused(case: Case) -> Iterator[Hypothesis]:
 def _why_it_fails(case: Case) -> Iterator[Hypothesis]:
     """The runtime loaded the model, and could not run it."""
     if step := case.failing_step:
+        yield from last_position(case)
         yield from with_rivals(case, shapes.explain(case, step).but(step=step))
     elif case.outcome.runs and not case.complaint.was_killed:
         yield from runtime_faults.second_run(case)
@@ -249,6 +251,7 @@ def _in_the_runtime(case: Case) -> Iterator[Hypothesis]:
 
 def _why_it_is_spoiled(case: Case, found: Hypothesis) -> Iterator[Hypothesis]:
     """An output is empty, or holds NaN or Inf."""
+    yield from last_position(case)
     yield from precision.deeper_causes(case, found)
     yield from with_rivals(case, found)
 

@@ -23,7 +23,7 @@ from audionnx.tools.rewrite.sweep import apply_rules, faults_in
 from audionnx.tools.rewrite.whole_model import clear_shapes, fold_constants, join_axes
 from audionnx.verify.agreement import Tolerance
 from audionnx.verify.judge import Judge
-from audionnx.verify.messages import named_nodes
+from audionnx.verify.messages import named_nodes, parse
 from audionnx.verify.verdict import Verdict
 
 logger = logging.getLogger(__name__)
@@ -96,12 +96,23 @@ def rewritten(
         tried.append(checked(version))
         if tried[-1].check.verdict in ("matches", "no reference", "loads", "not checked"):
             return _report(tried[-1], model, family)
+        failure = tried[-1].check.failure
+        limit = failure and parse(failure.message).opset_limit
+        if limit and limit.domain == "ai.onnx" and opset is None:
+            return rewritten(model, target, judge, limit.newest)
         if family == TRACT and refused_if(tried[-1]):
             break  # only facts about the inputs decide an If
     # A rule must not break a model that the target ran rightly as it was.
     if judge and (untouched := checked(Rewritten(copy_of(model), [], []))).verified:
         return _report(untouched, model, family)
-    return _report(max(reversed(tried), key=lambda result: result.check.rank), model, family)
+    return _report(max(reversed(tried), key=_closeness), model, family)
+
+
+def _closeness(result: Rewritten) -> tuple[int, bool]:
+    """A last resort that did not help is left out of the report."""
+    return result.check.rank, not any(
+        table()[c.rule].last for c in result.applied if c.rule in table()
+    )
 
 
 def refused_if(result: Rewritten) -> str | None:
@@ -153,7 +164,7 @@ def _versions(original: onnx.ModelProto, target: str, is_run: bool) -> Iterator[
         version = _then(start, clear_shapes, _sweep(first_rules))
         if not is_run:  # tract may load what it then cannot run, and no run will show it
             yield _then(version, _sweep(later_rules))
-    yield version
+    yield (plain := version)
 
     optional = [rule for rule in first_rules if target in rule.optional]
     if {change.rule for change in version.applied} & {rule.name for rule in optional}:
@@ -167,8 +178,9 @@ def _versions(original: onnx.ModelProto, target: str, is_run: bool) -> Iterator[
         yield (version := _then(version, fold_constants, _sweep(first_rules)))
         version = _then(version, *for_tract)
     yield (version := _then(version, _sweep(later_rules)))
-    if last_resorts := rules_for(target, "last"):
-        yield _then(version, _sweep(last_resorts), _sweep(first_rules))
+    for base in (plain, version):
+        for last_resort in rules_for(target, "last"):
+            yield _then(base, _sweep([last_resort]))
 
 
 def _tensorflow_rules() -> list[Rule]:

@@ -44,6 +44,8 @@ def apply_rules(model: ModelLike, rules: str | Sequence[str | Rule]) -> Rewritte
             original = changed
             applied.append(Applied(rule.name, rule.summary, places))
 
+    if chosen and all(rule.edit_model for rule in chosen):
+        return Rewritten(original if applied else copy_of(original), applied, [])
     edited = editable(original)
     with quiet_libraries():
         if edited.functions:
@@ -154,9 +156,9 @@ def _serialise(model: ir.Model, original: onnx.ModelProto) -> onnx.ModelProto:
         for value in (value for value in body.inputs if value.shape is not None):
             value.shape = ir.Shape(n if isinstance(n, int) else None for n in value.shape or ())
     forget_shapes(model)
-    domains = {"", *(node.domain for node in model.graph.all_nodes())}
-    for domain in model.opset_imports.keys() - domains:
-        del model.opset_imports[domain]
+    in_use = {"", *(node.domain for node in model.graph.all_nodes())}
+    for domain in {node.domain for node in all_nodes(original)} - in_use:
+        model.opset_imports.pop(domain, None)
     proto = serialised(model)
     proto.graph.ClearField("value_info")
     declared: Mapping[str, onnx.ValueInfoProto] = {v.name: v for v in original.graph.input}

@@ -38,7 +38,8 @@ def wrong_feed(case: Case, feeds: Feeds) -> Hypothesis | None:
 
     if missing or unknown:
         return _wrong_names(case, missing, unknown, corrected).but(*map(str, errors.values()))
-    for a, b in itertools.combinations(errors, 2):  # as happens when they are passed by position
+    pairs = (pair for pair in itertools.combinations(corrected, 2) if set(errors) <= set(pair))
+    for a, b in pairs:  # as happens when they are passed by position
         exchanged = {**feeds, a: feeds[b], b: feeds[a]}
         change = Change("with the two exchanged", feeds=exchanged, test=_is_taken)
         if case.is_cured_by(change):

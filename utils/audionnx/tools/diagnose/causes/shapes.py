@@ -33,8 +33,8 @@ MALFORMED = (ArithmeticError, LookupError, TypeError, ValueError)
 
 def explain(case: Case, step: Step) -> Hypothesis:
     """The cause of a step's failure, by the first rule that fits."""
-    rules = (_spoiled, numbers.bad_index, _too_short, _impossible, _reshape, clash, _too_large)
-    for rule in (*rules, _by_experiment):
+    rules = (_spoiled, _empty_constant, numbers.bad_index, _too_short, _impossible, _reshape)
+    for rule in (*rules, clash, _too_large, _by_experiment):
         with logged(f"{rule.__name__} does not apply", *MALFORMED):
             if found := rule(case, step):
                 return found
@@ -49,6 +49,23 @@ def explain(case: Case, step: Step) -> Hypothesis:
 
 def _spoiled(case: Case, step: Step) -> Hypothesis | None:
     return numbers.spoiled_size(case, step, _impossible_size(step))
+
+
+def _empty_constant(case: Case, step: Step) -> Hypothesis | None:
+    """Only a few inputs, such as a Resize's unused ones, are rightly given an empty constant."""
+    empty = [value for value in step.inputs if value and value.constant and 0 in value.shape]
+    if not empty or step.op in ("Concat", "Resize") or step.op.startswith("Reduce"):
+        return None
+    found = ancestry(empty[:1], lambda value: 0 in value.shape)
+    source = [value for value in found if 0 in value.shape][-1]
+    cause = (
+        f"{mention(source)} is empty, with shape {shape_text(source.shape)}, and "
+        f"{mention(step)} needs numbers from it."
+    )
+    fix = (
+        "No feed can cure this. Put the right numbers in that constant, or export the model again."
+    )
+    return Hypothesis("invalid_graph", cause, fix, path_to(source, found))
 
 
 def _impossible(case: Case, step: Step) -> Hypothesis | None:

@@ -11,10 +11,11 @@ from functools import partial
 import numpy as np
 import onnx
 
+from audionnx.core.errors import InputError, logged
 from audionnx.core.inputs import dynamic_axes, is_count, is_state, resized
 from audionnx.core.nodes import POOLS, attribute, stored_tensors
 from audionnx.core.report import shape_text
-from audionnx.core.signature import Arrays, input_specs
+from audionnx.core.signature import Arrays, input_specs, model_feeds
 from audionnx.tools.diagnose import cures
 from audionnx.tools.diagnose.case import Case, Change
 from audionnx.tools.diagnose.causes.static_shapes import records
@@ -46,6 +47,8 @@ def with_rivals(case: Case, read: Hypothesis) -> Iterator[Hypothesis]:
     holds = partial(_holds_nearby, case, first)
     guesses = itertools.chain(
         _settings(case, read, upstream, gaps),
+        _exchanged(case, upstream),
+        _other_ranks(case, step, upstream),
         _nodes(case, first, upstream, gaps, is_own_length),
         _constants(case, first, upstream, gaps),
     )
@@ -168,16 +171,50 @@ def _setting_words(case: Case, read: Hypothesis, name: str, cured: Arrays) -> tu
         return case.is_cured_by(Change("", feeds=cured | {name: np.full_like(old, number)}))
 
     good = edge(bad, int(new.flat[0]), runs)
-    table = next((value for value in read.path[-1:] if value.constant), None)
-    if table and read.kind in ("too_long", "index", "bad_size", "invalid_graph") and good < bad:
-        cause = f"input {name!r} is {bad}, so this chunk runs past the end of {mention(table)}."
-        fix = (
-            f"With this chunk, keep {name!r} at or below {good}. Reset the stream, its caches "
-            "included, before it gets there, or export the model with a longer table."
-        )
-        return "too_long", cause, fix
     cause = f"input {name!r} is {bad}, which does not suit the other feeds, so {fails}."
     return "wrong_length", cause, f"The nearest value that works is {good}."
+
+
+def _exchanged(case: Case, upstream: dict[Value, Value | None]) -> Iterator[Hypothesis]:
+    """Two arrays were passed by position, in the wrong order, to inputs that take any size."""
+    for a, b in itertools.combinations(list(case.feeds)[:MAX_SUSPECTS], 2):
+        feeds = case.feeds | {a: case.feeds[b], b: case.feeds[a]}
+        blamed = [value for value in upstream if value.is_input and value.name in (a, b)]
+        if not blamed or np.shape(feeds[a]) == np.shape(feeds[b]):
+            continue
+        with logged("They cannot be exchanged", InputError):
+            model_feeds(case.model, feeds)
+            cause = f"inputs {a!r} and {b!r} were given each other's arrays."
+            changes = [Change("with the two exchanged", feeds=feeds)]
+            path = path_to(blamed[0], upstream)
+            yield Hypothesis("wrong_feed", cause, "Exchange them.", path, changes, weight=3)
+
+
+def _other_ranks(
+    case: Case, step: Step, upstream: dict[Value, Value | None]
+) -> Iterator[Hypothesis]:
+    """A constant holds the right numbers with an axis too many or too few."""
+    stored, length = stored_tensors(case.tracer.model), Lengths(case).length
+    for value in step.inputs[1:] if step.op.startswith("Gather") else step.inputs:
+        if not value or value.name not in stored or 0 in value.shape:
+            continue
+        array = onnx.numpy_helper.to_array(stored[value.name])
+        shapes = [array.squeeze().shape, *((*array.shape, *[1] * more) for more in (1, 2))]
+        shapes.append((array.size,) if array.dtype.kind == "i" else (1, *array.shape))
+        for shape in shapes:
+            if len(shape) == array.ndim:
+                continue
+            reshaped = cures.with_constant(case.tracer.model, value.name, array.reshape(shape))
+            change = Change(f"with that constant in shape {shape_text(shape)}", reshaped)
+            if case.is_cured_by(change) and all(_runs_at(case, change, [length + 1])):
+                cause = (
+                    f"{mention(value)} has rank {array.ndim}, shape {shape_text(array.shape)}, "
+                    f"and {mention(step)} needs rank {len(shape)}."
+                )
+                fix = f"Reshape that constant to {shape_text(shape)}. No feed can cure this."
+                path = path_to(value, upstream)
+                yield Hypothesis("invalid_graph", cause, fix, path, [change], weight=2)
+                break
 
 
 def _nodes(

@@ -5,10 +5,14 @@ import functools
 import onnx
 import onnx_ir as ir
 
-from audionnx.core.nodes import bodies_of, inputs, made_by, operator
-from audionnx.graph.builder import FLOAT, INT32, INT64, Builder
+from audionnx.core.model import editable
+from audionnx.core.nodes import bodies_of, constant, inputs, made_by, node_name, operator
+from audionnx.graph.builder import FLOAT, INT32, INT64, Builder, Declined
+from audionnx.graph.edit import serialised
 from audionnx.graph.sizes import Axis, leaves
-from audionnx.tools.rewrite.rule import EVERY, OPENVINO, ORT, TRACT, Replacement, rule
+from audionnx.tools.rewrite.rule import EVERY, OPENVINO, ORT, TRACT, Replacement, model_rule, rule
+
+DOUBLE, FLOAT16 = ir.DataType.DOUBLE, ir.DataType.FLOAT16
 
 
 @rule(first=EVERY, early=True)
@@ -20,23 +24,109 @@ def index_types(op: Builder, node: ir.Node) -> Replacement:
         before: ScatterND(x, int32, y)
         after:  ScatterND(x, Cast<int64>(int32), y)
     """
-    narrow = [i for i, value in enumerate(node.inputs) if value and value.dtype == INT32]
-    if not narrow or node.domain or not onnx.defs.has(node.op_type, op.opset):
-        return None
-    formal = onnx.defs.get_schema(node.op_type, op.opset).inputs
-    # Inputs that share a type parameter, as a Slice's do, must all be wide if one is.
-    bound = [formal[min(i, len(formal) - 1)] for i in range(len(node.inputs))]
-    wide = {
-        port.type_str for port, v in zip(bound, node.inputs, strict=True) if v and v.dtype == INT64
-    }
-    wrong = [i for i in narrow if bound[i].types == {"tensor(int64)"} or bound[i].type_str in wide]
     given = inputs(node, len(node.inputs))
+    if not any(value and value.dtype == INT32 for value in given):
+        return None
+    wrong: set[int] = set()
+    for allowed, slots in _type_groups(node, op.opset):
+        if allowed == {"tensor(int64)"} or INT64 in [given[slot].dtype for slot in slots]:
+            wrong.update(slot for slot in slots if given[slot].dtype == INT32)
     if not wrong:
         return None
     return op.copy(node, [op.cast(v, INT64) if i in wrong else v for i, v in enumerate(given)])
 
 
-DOUBLE = ir.DataType.DOUBLE
+def _type_groups(node: ir.Node, opset: int) -> list[tuple[set[str], list[int]]]:
+    """The positions of inputs that must share one type, each group with the types allowed."""
+    if node.domain or not onnx.defs.has(node.op_type, opset):
+        return []
+    formal = onnx.defs.get_schema(node.op_type, opset).inputs
+    groups: dict[str, tuple[set[str], list[int]]] = {}
+    for slot, value in enumerate(node.inputs):
+        port = formal[min(slot, len(formal) - 1)]
+        if value is not None and port.is_homogeneous:  # a Scan's inputs may be of any types
+            groups.setdefault(port.type_str, (port.types, []))[1].append(slot)
+    return list(groups.values())
+
+
+@rule(first=EVERY, early=True)
+def mixed_types(op: Builder, node: ir.Node) -> Replacement:
+    """An input of another float type than its partner gets a Cast.
+
+    ONNX never converts a type by itself. NumPy leaves constants in float64, and converters to
+    float16 miss a node now and then.
+
+        before: Sub(float, double constant)
+        after:  Sub(float, Cast<float>(double constant))
+    """
+    given = inputs(node, len(node.inputs))
+    if len({value.dtype for value in given if value}) < 2:
+        return None
+    for _, slots in _type_groups(node, op.opset):
+        values = [given[slot] for slot in slots]
+        floats = [value for value in values if value.dtype and value.dtype.is_floating_point()]
+        if not floats or len({value.dtype for value in values} - {None}) == 1:
+            continue
+        # What is computed decides over what is stored, and the type of the outputs over another.
+        ends = {value.dtype for value in op.analysis.model.graph.outputs}
+        dtype = max(floats, key=lambda value: (constant(value) is None, value.dtype in ends)).dtype
+        if any(value not in floats and constant(value) is None for value in values):
+            raise Declined("it mixes computed integers with floats")
+        for slot in slots:
+            given[slot] = op.cast(given[slot], dtype)
+    return op.copy(node, given) if op.nodes else None
+
+
+@model_rule(last=EVERY)
+def float16_to_float32(model: onnx.ModelProto) -> list[str]:
+    """A float16 model computes in float32. Its inputs and outputs keep their types.
+
+    ONNX Runtime quietly does that on a CPU, which hides an overflow that tract then meets.
+    """
+    edited = editable(model)
+    changed = []
+    for node in edited.graph.all_nodes():
+        for name, setting in list(node.attributes.items()):
+            if name in ("to", "dtype") and setting.value == FLOAT16:
+                node.attributes[name] = ir.AttrInt64(name, FLOAT)
+            elif setting.type == ir.AttributeType.TENSOR and setting.value.dtype == FLOAT16:
+                node.attributes[name] = ir.AttrTensor(name, _widened(setting.value))
+            else:
+                continue
+            changed.append(node_name(node))
+    ends = [
+        value for value in (*edited.graph.inputs, *edited.graph.outputs) if value.dtype == FLOAT16
+    ]
+    ends = [value for value in ends if not value.is_initializer()]
+    for graph in edited.graphs():
+        made = (value for node in graph for value in node.outputs)
+        for value in (*graph.inputs, *graph.initializers.values(), *made):
+            if value.const_value is not None and value.const_value.dtype == FLOAT16:
+                value.const_value, value.dtype = _widened(value.const_value), FLOAT
+                changed.append(str(value.name))
+            elif value.dtype == FLOAT16:
+                value.dtype = FLOAT
+    for end in ends:
+        _keep_as_float16(edited.graph, end)
+    edited.graph.sort()
+    model.CopyFrom(serialised(edited))
+    return changed + [str(end.name) for end in ends]
+
+
+def _widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    return ir.tensor(tensor.numpy().astype("float32"), name=tensor.name)
+
+
+def _keep_as_float16(graph: ir.Graph, wide: ir.Value) -> None:
+    """Put a Cast between a widened input or output and the caller."""
+    narrow = ir.Value(name=wide.name, type=ir.TensorType(FLOAT16), shape=wide.shape)
+    wide.name = f"{wide.name}/float32"
+    if wide.is_graph_input():
+        graph.inputs[graph.inputs.index(wide)] = narrow
+        graph.append(ir.node("Cast", [narrow], {"to": FLOAT}, outputs=[wide]))
+    else:
+        graph.outputs[graph.outputs.index(wide)] = narrow
+        graph.append(ir.node("Cast", [wide], {"to": FLOAT16}, outputs=[narrow]))
 
 
 @rule(first=[ORT], later=[TRACT])

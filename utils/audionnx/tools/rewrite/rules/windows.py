@@ -195,7 +195,8 @@ def pad_modes(op: Builder, node: ir.Node) -> Replacement:
 
 
 def _wrapped(op: Builder, x: ir.Value, axis: int, before: int, after: int) -> ir.Value:
-    length = op.cast(op.scalar(op.shape(x)[axis]), INT32)
+    # The sum hides the length from tract's symbols, which crash on a remainder by it.
+    length = op.ReduceSum(op.cast(op.vector([op.shape(x)[axis]]), INT32), [0], keepdims=0)
     parts = [x]
     if before:  # every index stays positive, since runtimes disagree on Mod below zero
         places = op.Add(op.Mul(op.Sub(length, 1), before), np.arange(before))
