@@ -52,8 +52,8 @@ from .tools.precision.procedure import shrink as shrink
 from .tools.repair.procedure import repair as repair
 from .tools.rewrite.plan import rewrite as rewrite
 from .tools.rewrite.sweep import apply_rules as apply_rules
-from .tools.streaming.refusal import NotStreamable as NotStreamable
-from .tools.streaming.result import StreamingModel as StreamingModel
+from .tools.streaming.signals import NotStreamable as NotStreamable
+from .tools.streaming.stream import StreamingModel as StreamingModel
 from .tools.streaming.transform import make_streaming as make_streaming
 
 __version__: str

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx
 import pytest
-from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 import audionnx as ax
 from audionnx.cli import main
@@ -104,7 +103,7 @@ def test_a_random_stack_matches_at_every_length_and_in_every_runtime(seed):
         feeds = {"x": noise(1, CHANNELS, length)}
         try:
             wanted = offline(model, feeds)
-        except InvalidArgument:
+        except ax.RuntimeFailure:
             assert length < 200  # shorter than a window
             continue
         assert_same(streamed(result, feeds, 1 + seed, stream), wanted)
@@ -425,12 +424,9 @@ def test_a_recording_that_a_crop_uses_up_is_refused():
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
-def test_a_copy_goes_on_alone(block, duplicate):
-    stream, x = block.stream(), noise(1, 2, 400)
-    first = stream.push({"x": x[..., :270]})["y"]
-    for each in (duplicate(stream), stream):
-        rest = [each.push({"x": x[..., 270:]})["y"], each.flush()["y"]]
-        assert_same({"y": np.concatenate([first, *rest], 2)}, streamed(block, {"x": x}))
+def test_a_copy_is_refused(block, duplicate):
+    with pytest.raises(ax.InputError, match=r"cannot be copied.*stream\(\)"):
+        duplicate(block.stream())
 
 
 def test_a_second_thread_is_refused(block):
@@ -448,7 +444,8 @@ def test_a_reopened_model_streams_in_every_runtime(block, runtime):
 
 
 def test_the_check_tries_neighbours_a_short_and_a_far_length_silence_and_full_scale(block):
-    labels = block.verdict.checked_on
+    assert block.verdict is block.check
+    labels = block.check.checked_on
     counts = sorted(int(label.split()[0]) for label in labels)
     assert counts[0] < 64 and counts[-1] > 50_000 and 1 in np.diff(counts)
     assert "silence" in str(labels) and "full scale" in str(labels)

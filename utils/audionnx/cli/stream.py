@@ -29,7 +29,7 @@ def execute(options: argparse.Namespace) -> int:
     from audionnx.core.files import as_path, check_writable
     from audionnx.core.inputs import load_feeds
     from audionnx.core.model import save_model
-    from audionnx.tools.streaming.refusal import NotStreamable
+    from audionnx.tools.streaming.signals import NotStreamable
     from audionnx.tools.streaming.transform import make_streaming
 
     if as_path(options.out).exists():

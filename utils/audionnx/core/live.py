@@ -43,10 +43,11 @@ class OneCaller:
 class NoCopies:
     """A copy of a live stream would share its buffers, so that each spoiled the other's state."""
 
+    instead_of_a_copy = "Make another, and give it this one's state with restore(snapshot())."
+
     def __copy__(self, *_: object) -> NoReturn:
         raise InputError(
-            f"A {type(self).__name__} cannot be copied.",
-            advice="Make another, and give it this one's state with restore(snapshot()).",
+            f"A {type(self).__name__} cannot be copied.", advice=self.instead_of_a_copy
         )
 
     __deepcopy__ = __copy__

@@ -6,22 +6,30 @@ import numpy as np
 import onnx_ir as ir
 
 from audionnx.core.nodes import attribute
+from audionnx.graph.window import Window
 from audionnx.tools.streaming import framewise
-from audionnx.tools.streaming.builder import array_of, dtype_of, shape_of
-from audionnx.tools.streaming.refusal import ATTENTION, FIXED_LENGTH, KEEP_ALL, POSITIONS, Blocked
 from audionnx.tools.streaming.signals import (
+    ATTENTION,
+    FIXED_LENGTH,
+    KEEP_ALL,
+    POSITIONS,
+    Blocked,
     Edges,
     Signal,
     Size,
+    array_of,
     axes_of,
+    dtype_of,
     entries,
     fixed,
     offline_shape,
+    on_own_axis,
+    shape_of,
     varies,
 )
 from audionnx.tools.streaming.sizes import only_joined
 from audionnx.tools.streaming.timeline import Timeline
-from audionnx.tools.streaming.windows import Window, on_own_axis, slide
+from audionnx.tools.streaming.windows import slide
 
 _LAST_STEPS = "takes steps by their distance from the end, which a stream does not know"
 
@@ -95,7 +103,7 @@ def take_slice(
         return source
     covered, delay = slide(line, source, Window(1, stride), -(-source.length // stride))
     kept = np.arange(0, covered.shape[source.axis], stride)  # tract errs on a Slice with a step
-    value = line.build.op("Gather", covered.value, kept, axis=source.axis)
+    value = line.build.Gather(covered.value, kept, axis=source.axis)
     return covered.but(value=value, delay=delay)
 
 
@@ -168,7 +176,7 @@ def padded(line: Timeline, source: Signal, left: int, right: Size, mode: str, fi
 
 def joined(line: Timeline, body: Signal, part: Any, at_start: bool) -> Signal:
     """A few steps before or after a signal: a constant, an input, or the head of another signal."""
-    op, axis = line.build.op, body.axis
+    op, axis = line.build, body.axis
     is_head, array = isinstance(part, Signal), array_of(part)
     count = int(part.length[0]) if is_head else offline_shape(part)[axis]
     if array is not None and array.min() == array.max():
@@ -182,18 +190,18 @@ def joined(line: Timeline, body: Signal, part: Any, at_start: bool) -> Signal:
         earliest = part.delay if is_head else 0 if part in line.build.fed else body.delay - count
         body = line.delayed(body, earliest + count)
         body = body.but(delay=body.delay - count)
-        index = op("Sub", line.places(body), line.start(body))
+        index = op.Sub(line.places(body), line.start(body))
         line.latest = max(line.latest, (body.delay + count) // body.steps + 1)
-        inside = op("Less", index, [count])
+        inside = op.Less(index, [count])
     else:
         body = line.in_time(body)
-        index = op("Sub", line.places(body), line.end(body))
-        inside = op("GreaterOrEqual", index, [0])
+        index = op.Sub(line.places(body), line.end(body))
+        inside = op.GreaterOrEqual(index, [0])
     if is_head:
         steps = line.delayed(part, body.delay).value
     else:
-        steps = op("Gather", part, op("Min", op("Max", index, [0]), [count - 1]), axis=axis)
+        steps = op.Gather(part, op.Min(op.Max(index, [0]), [count - 1]), axis=axis)
     if dtype_of(steps).kind == "b":
         raise Blocked("joins booleans along time", "Cast them to a number first.")
-    value = op("Where", line.build.reshape(inside, body.along_time(body.steps)), steps, body.value)
+    value = op.Where(line.build.reshape(inside, body.along_time(body.steps)), steps, body.value)
     return body.computed(value, length=body.length + count, steady=False)

@@ -1,4 +1,8 @@
-"""Operators that treat each step alone. A rule checks that, and says where the time axis goes."""
+"""Operators that take one step at a time.
+
+Most treat each step alone: a rule checks that, and says where the time axis goes. LSTM, GRU, RNN
+and CumSum also carry a state that sums up the past.
+"""
 
 import math
 import string
@@ -8,22 +12,24 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from audionnx.core.nodes import attribute
-from audionnx.tools.streaming.refusal import (
+from audionnx.core.nodes import attribute, is_used
+from audionnx.tools.streaming.signals import (
     ATTENTION,
     FIXED_LENGTH,
     NEEDS_THE_LENGTH,
     STATISTICS,
     Blocked,
-)
-from audionnx.tools.streaming.signals import (
     Signal,
     Size,
     Sizes,
+    array_of,
     axes_of,
+    dtype_of,
     entries,
     fixed,
     offline_shape,
+    on_own_axis,
+    shape_of,
     varies,
 )
 from audionnx.tools.streaming.timeline import Timeline
@@ -38,6 +44,7 @@ TAME = frozenset(
 )
 OVER_ALL_TIME = "works across the whole recording, so its first result needs the last step"
 TIME_AS_CHANNELS = "has weights for each step of time, so it takes one length only"
+_FORWARDS = "Train it with bidirectional=False. A convolution before it can give it some lookahead."
 
 
 def apply(
@@ -53,7 +60,7 @@ def apply(
     steady = all(signal.steady for signal in signals)
     return [
         signals[0].computed(value, axis=axis, finite=finite, steady=steady)
-        for value in line.build.like(node, values, **changes)
+        for value in line.build.copy(node, values, **changes)
     ]
 
 
@@ -136,7 +143,7 @@ def product(line: Timeline, node: ir.Node, *given: Any) -> list[Signal]:
 
 def transpose(line: Timeline, node: ir.Node, source: Signal) -> Signal:
     order = list(attribute(node, "perm", range(source.rank)[::-1]))
-    value = line.build.op("Transpose", source.value, perm=order)
+    value = line.build.Transpose(source.value, perm=order)
     return source.but(value=value, axis=order.index(source.axis))
 
 
@@ -249,3 +256,71 @@ def _equation(node: ir.Node, ranks: list[int]) -> tuple[list[str], str]:
     most = max(rank - len(term) + 3 if "..." in term else 0 for term, rank in given)
     terms = [term.replace("...", batch(rank - len(term) + 3)) for term, rank in given]
     return terms, result.replace("...", batch(most))
+
+
+def recur(line: Timeline, node: ir.Node, source: Any, *rest: Any) -> list[Signal]:
+    given = [source, *rest, *[None] * 7][: 8 if node.op_type == "LSTM" else 6]
+    if not isinstance(source, Signal) or source.axis == 2:
+        raise Blocked(TIME_AS_CHANNELS, FIXED_LENGTH)
+    batch_first = attribute(node, "layout", 0)
+    if source.axis != batch_first:  # time is the batch, and the layer runs across frequency
+        steps, *lasts = apply(line, node, given, source.axis)
+        return [steps.but(axis=0 if batch_first else 2), *lasts]
+    if (direction := attribute(node, "direction", "forward")) != "forward":
+        raise Blocked(f"is {direction}, so its first result needs the last step", _FORWARDS)
+    if any(map(is_used, node.outputs[1:])):
+        raise Blocked(
+            "gives its last hidden state, which exists only at the recording's end",
+            "Use its output at every step. If the model has state inputs, it streams as it is.",
+        )
+    if any(isinstance(known, Signal) for known in rest):
+        raise Blocked("takes its weights or first state from the recording")
+    for length in entries(given[4], "sequence lengths"):
+        line.require(length == source.length, "stops at a fixed step", FIXED_LENGTH)
+    given[4] = None
+    on_own_axis(source)
+    return [_forwards(line, node, line.without_nan(source), given)]
+
+
+def running_sum(line: Timeline, node: ir.Node, source: Signal, axis: Any) -> Any:
+    if fixed(axis, "an axis").item() % source.rank != source.axis:
+        return apply(line, node, [source, axis], source.axis)
+    if attribute(node, "reverse", 0):
+        raise Blocked("sums from the recording's end backwards", "Sum forwards.")
+    on_own_axis(source)
+    source, build = line.masked(source, 0, True, False), line.build
+    shape, steps = source.shape, source.steps
+    shape[source.axis] = 1
+    total = build.state(shape, dtype_of(source.value), primed=source.delay < 0)
+    # Adding in the offline order gives the offline rounding, which an oscillator's phase needs.
+    terms = build.Concat(total.before, source.value, axis=source.axis)
+    sums = build.CumSum(terms, axis)
+    total.after = build.cut(sums, source.axis, steps, steps + 1)
+    first = 0 if attribute(node, "exclusive", 0) else 1
+    value = build.cut(sums, source.axis, first, first + steps)
+    return source.computed(value, finite=source.finite, steady=False)
+
+
+def _forwards(line: Timeline, node: ir.Node, source: Signal, given: list[Any]) -> Signal:
+    """After lookahead the recording starts inside a chunk. The layer is run in two parts there,
+    so that the junk before the start can be wiped from its state."""
+    build, axis, dtype = line.build, source.axis, dtype_of(source.value)
+    shape = source.shape
+    shape[axis], shape[2] = 1, shape_of(given[2])[2]
+    firsts = [build.value(np.zeros(shape, dtype)) if f is None else f for f in given[5:7]]
+    states = [build.state(shape, dtype, primed=source.delay < 0) for _ in firsts]
+    call, start = divmod(source.delay, source.steps)
+    line.note(source)
+    hidden, pieces = [state.before for state in states], []
+    for begin, stop in [(0, start), (start, source.steps)][not start :]:
+        for index, first in enumerate(firsts if begin == start else ()):
+            array = array_of(first)
+            if source.delay or array is None or array.any():
+                hidden[index] = line.restarted(hidden[index], first, call)
+        inputs = [build.cut(source.value, axis, begin, stop), *given[1:5], *hidden, *given[7:]]
+        piece, *hidden = build.multi(node.op_type, inputs, node.attributes, 1 + len(states))
+        pieces.append(piece)
+    for state, last in zip(states, hidden, strict=True):
+        state.after = last
+    value = build.Concat(*pieces, axis=axis) if start else pieces[0]
+    return source.computed(value, finite=source.finite, steady=False)

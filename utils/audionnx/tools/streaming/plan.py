@@ -2,7 +2,6 @@
 
 import logging
 import numbers
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
@@ -12,9 +11,16 @@ import numpy as np
 import onnx_ir as ir
 
 from audionnx.core.errors import InputError
+from audionnx.core.inputs import is_batch_name, is_time_name, role_of
 from audionnx.core.signature import TensorSpec, check_names
-from audionnx.tools.streaming.refusal import Blocked, NotStreamable, OtherRate, UnevenChunk
-from audionnx.tools.streaming.signals import Known, Signal
+from audionnx.tools.streaming.signals import (
+    Blocked,
+    Known,
+    NotStreamable,
+    OtherRate,
+    Signal,
+    UnevenChunk,
+)
 from audionnx.tools.streaming.timeline import MAX_CHUNK, Timeline
 from audionnx.tools.streaming.walk import Walk, refused
 from audionnx.tools.streaming.windows import with_edges
@@ -23,9 +29,6 @@ logger = logging.getLogger(__name__)
 
 TimeAxis = int | Mapping[str, int] | None
 Specs = Mapping[str, TensorSpec]
-
-_BATCH = re.compile(r"batch|^b$|^bs$", re.IGNORECASE)
-_TIME = re.compile(r"time|frame|sample|seq|length|step|^t$", re.IGNORECASE)
 
 
 @dataclass
@@ -137,9 +140,11 @@ def _dynamic_axes(spec: TensorSpec) -> list[int]:
 
 
 def _likely_axes(spec: TensorSpec) -> list[int]:
-    names = {axis: str((spec.shape or ())[axis]) for axis in _dynamic_axes(spec)}
-    axes = [axis for axis, name in names.items() if not _BATCH.search(name)]
-    return [axis for axis in axes if _TIME.search(names[axis])] or axes
+    shape = spec.shape or ()
+    axes = [axis for axis in _dynamic_axes(spec) if not is_batch_name(shape[axis])]
+    if role_of(spec.name, spec) in ("length", "rate"):
+        return []
+    return [axis for axis in axes if is_time_name(shape[axis])] or axes
 
 
 def _with_other_inputs(specs: Specs, first: str, axis: int) -> dict[str, int]:

@@ -1,20 +1,80 @@
-"""What the walk knows about a tensor: a `Signal`, `Sizes`, or a plain value that has no time.
+"""What the walk knows about a tensor, and how it says that a model cannot stream.
+
+A tensor is a `Signal`, `Sizes`, or a plain value that has no time.
 
 Lengths are not formulas. Each is a vector, with an entry for each of some thousands of consecutive
 lengths of the recording. So any arithmetic on shapes works, padding to a multiple included.
-`growth` makes sure that those lengths stand for all others.
+sizes.py makes sure that those lengths stand for all others.
 """
 
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from audionnx.tools.streaming.builder import array_of, shape_of
-from audionnx.tools.streaming.refusal import Blocked
+from audionnx.core.errors import InputError
 
+NEEDS_THE_LENGTH = "computes with the recording's total length, which a stream does not know"
+STATISTICS = (
+    "Train with statistics that need no future: over the channels of one frame, a running mean "
+    "(CumSum), or BatchNorm. Or do this step outside the model."
+)
+ATTENTION = (
+    "Train with a recurrent or convolutional layer there, or with causal attention and export it "
+    "with a key-value cache."
+)
+FIXED_LENGTH = "Export the model again with a dynamic time axis, and no length as a Python number."
+KEEP_ALL = "Let the model give every step, and pick from them outside it."
+POSITIONS = "Encode positions with a convolution or a recurrent layer, which have no last one."
+CUT_IT_OUT = "Cut the model before or after it with onnx.utils.extract_model, and stream the rest."
 Size = Any  # an int, or a vector with an entry for each length of the recording
+
+
+class NotStreamable(InputError):
+    """A model cannot be made to stream. `node` is the name of the node in the way.
+
+    Args:
+        message: What the node does.
+        node: Its name, or None if the result failed its check and no node is known to blame.
+        advice: What to change.
+
+    Example:
+        >>> import audionnx as ax
+        >>> model = ax.parse_model("g (float[T] x) => (float[T] y) { [share] y = Softmax(x) }")
+        >>> try:
+        ...     ax.make_streaming(model, chunk=4)
+        ... except ax.NotStreamable as refusal:
+        ...     print(refusal.node)
+        share
+    """
+
+    def __init__(self, message: str, node: str | None = None, *, advice: str = "") -> None:
+        super().__init__(message, advice=advice)
+        self.node = node
+
+
+class Blocked(Exception):
+    """A rule's refusal. The walk knows the node, and turns this into `NotStreamable`."""
+
+    def __init__(self, problem: str, advice: str = CUT_IT_OUT) -> None:
+        self.problem, self.advice = problem, advice
+
+
+class UnevenChunk(Exception):
+    """The chunk must be `factor` times as long for every tensor to get a whole number of steps."""
+
+    def __init__(self, factor: int) -> None:
+        self.factor = factor
+        self.sources: frozenset[str] = frozenset()  # the inputs behind the node that found it
+
+
+class OtherRate(Exception):
+    """Where two inputs meet, one turned out to need `factor` times the steps, or `extra` more."""
+
+    def __init__(self, name: str, factor: Fraction, extra: np.ndarray | int = 0) -> None:
+        self.name, self.factor, self.extra = name, factor, extra
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +148,23 @@ class Sizes:
 Known = Signal | Sizes | ir.Value
 
 
+def shape_of(value: ir.Value) -> list[int]:
+    assert value.shape is not None
+    return list(value.shape.numpy())
+
+
+def dtype_of(value: ir.Value) -> np.dtype:
+    assert value.dtype is not None
+    return value.dtype.numpy()
+
+
+def array_of(value: object) -> np.ndarray | None:
+    """The contents of a constant, and None for anything else."""
+    if isinstance(value, ir.Value) and value.const_value is not None:
+        return value.const_value.numpy()
+    return None
+
+
 def offline_shape(known: Known) -> list[Size]:
     if isinstance(known, Sizes):
         return list(known.table.shape[:-1])
@@ -121,3 +198,11 @@ def axes_of(node: ir.Node, given: Known | None, rank: int) -> list[int]:
     """A node's axes, whether its opset has them as an attribute or as an input."""
     axes = node.attributes.get_ints("axes", ()) if given is None else fixed(given, "axes").ravel()
     return [int(axis) % rank for axis in axes]
+
+
+def on_own_axis(signal: Signal) -> None:
+    if signal.outer != 1:
+        raise Blocked(
+            "runs along an axis on which a Reshape has put several recordings end to end",
+            "Keep the batch and the channels on axes of their own.",
+        )

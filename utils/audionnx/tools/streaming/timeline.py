@@ -8,9 +8,17 @@ from fractions import Fraction
 import numpy as np
 import onnx_ir as ir
 
-from audionnx.tools.streaming.builder import Builder, State, dtype_of
-from audionnx.tools.streaming.refusal import Blocked, OtherRate, UnevenChunk
-from audionnx.tools.streaming.signals import Signal, Size, Sizes, varies
+from audionnx.tools.streaming.builder import ChunkBuilder, State
+from audionnx.tools.streaming.signals import (
+    Blocked,
+    OtherRate,
+    Signal,
+    Size,
+    Sizes,
+    UnevenChunk,
+    dtype_of,
+    varies,
+)
 
 LONG = 1 << 15  # lengths are followed from about here, beyond the reach of any clamp
 MIN_PROBES = 4096
@@ -22,7 +30,7 @@ class Timeline:
     """One attempt at a streaming graph, for one chunk size."""
 
     def __init__(self, opset: int, chunk: int, traced: int | None = None) -> None:
-        self.build, self.chunk = Builder(opset), chunk
+        self.build, self.chunk = ChunkBuilder(opset), chunk
         self.traced = traced  # the one length that the offline model takes, if it has one
         self._whole_calls = -(-LONG // chunk)
         self.lengths = self._whole_calls * chunk + np.arange(max(2 * chunk + 1, MIN_PROBES))
@@ -33,7 +41,7 @@ class Timeline:
         self.valid = self.build.input([], np.int64)
         self.clock = self.build.state([1], np.int64)  # counts calls, and stops once it is past use
         self.counter = self.build.state([1], np.int64)  # counts on, for a Range along time
-        self.counter.after = self.build.op("Add", self.counter.before, [1])
+        self.counter.after = self.build.Add(self.counter.before, [1])
         self.ramps: dict[ir.Value, tuple[np.ndarray, np.ndarray]] = {}  # first call, and rise
         self.cycle = 1  # calls after which every remainder of a ramp repeats
         self.priming_only: list[tuple[ir.Value, ir.Value]] = []  # masked, and unmasked
@@ -133,7 +141,7 @@ class Timeline:
             return signal.value
         if (signal.value, past) not in self._buffers:
             cache, value = self._cache(signal, past)
-            joined = self.build.op("Concat", cache.before, value, axis=signal.axis)
+            joined = self.build.Concat(cache.before, value, axis=signal.axis)
             cache.after = self.build.cut(joined, signal.axis, signal.steps, signal.steps + past)
             self._buffers[signal.value, past] = joined
         return self._buffers[signal.value, past]
@@ -209,44 +217,40 @@ class Timeline:
 
     def start(self, signal: Signal) -> ir.Value:
         self.note(signal)
-        return self.build.op("Mul", self.clock.before, [-signal.steps])
+        return self.build.Mul(self.clock.before, [-signal.steps])
 
     def end(self, signal: Signal) -> ir.Value:
         calls, steps = self._since_the_end
-        within = self.build.op("Gather", self.table(signal)[:0:-1], steps)
-        return self.build.op("Sub", within, self.build.op("Mul", calls, [signal.steps]))
+        within = self.build.Gather(self.table(signal)[:0:-1], steps)
+        return self.build.Sub(within, self.build.Mul(calls, [signal.steps]))
 
     def bound_counts(self, outputs: Iterable[ir.Value]) -> None:
         """OpenVINO holds int64 in 32 bits, which a count of samples would outgrow in a day."""
         if self.build.needed(outputs).isdisjoint(self.ramps):
-            self.counter.after = self.build.op("Mod", self.counter.after, [self.cycle])
+            self.counter.after = self.build.Mod(self.counter.after, [self.cycle])
         limit = self.latest + self.longest_cache - self.earliest + 1
-        self.clock.after = self.build.op(
-            "Min", self.build.op("Add", self.clock.before, [1]), [limit]
-        )
+        self.clock.after = self.build.Min(self.build.Add(self.clock.before, [1]), [limit])
 
     def restarted(self, state: ir.Value, first: ir.Value, call: int) -> ir.Value:
         """`first` in one call, and `state` in all others."""
-        return self.build.op(
-            "Where", self.build.op("Equal", self.clock.before, [call]), first, state
-        )
+        return self.build.Where(self.build.Equal(self.clock.before, [call]), first, state)
 
     def prime(self, state: State, first: np.ndarray) -> None:
         """Let the zeros of the first call stand for `first`."""
         readers = state.before.uses()
-        value = self.restarted(state.before, self.build.constant(first), 0)
+        value = self.restarted(state.before, self.build.value(first), 0)
         for node, index in readers:
             node.replace_input_with(index, value)
 
     @functools.cached_property
     def _since_the_end(self) -> tuple[ir.Value, ir.Value]:
         """How many input steps have been missing so far, as whole chunks and a rest."""
-        op = self.build.op
+        op = self.build
         missing = self.build.state([1], np.int64)
-        valid = op("Min", op("Max", self.valid, [0]), [self.chunk])
-        missing.after = op("Add", missing.before, op("Sub", [self.chunk], valid))
-        calls = op("Div", missing.after, [self.chunk])
-        return calls, op("Sub", missing.after, op("Mul", calls, [self.chunk]))
+        valid = op.Min(op.Max(self.valid, [0]), [self.chunk])
+        missing.after = op.Add(missing.before, op.Sub([self.chunk], valid))
+        calls = op.Div(missing.after, [self.chunk])
+        return calls, op.Sub(missing.after, op.Mul(calls, [self.chunk]))
 
     def _delay_line(self, signal: Signal, past: int) -> ir.Value:
         steps, axis = signal.steps, signal.axis
@@ -258,7 +262,7 @@ class Timeline:
         # Two nodes instead of three, and a Split copies faster than a Slice.
         cache, value = self._cache(signal, past)
         now, cache.after = self.build.split(value, axis, steps - past)
-        return self.build.op("Concat", cache.before, now, axis=axis)
+        return self.build.Concat(cache.before, now, axis=axis)
 
     def _cache(self, signal: Signal, past: int) -> tuple[State, ir.Value]:
         """A state for `past` steps, and the value to refill it from."""
@@ -269,15 +273,15 @@ class Timeline:
         return self.build.state(shape, dtype_of(value), primed), value
 
     def _mask(self, signal: Signal, fill: float, start: bool, end: bool) -> Signal:
-        op, rows, dtype = self.build.op, self.unfolded(signal), dtype_of(signal.value)
+        op, rows, dtype = self.build, self.unfolded(signal), dtype_of(signal.value)
         places = self.places(rows).reshape(rows.along_time(-1))
-        tests = [op("GreaterOrEqual", places, self.start(rows))] if start else []
-        tests += [op("Less", places, self.end(rows))] if end else []
-        real = op("And", *tests) if start and end else tests[0]
+        tests = [op.GreaterOrEqual(places, self.start(rows))] if start else []
+        tests += [op.Less(places, self.end(rows))] if end else []
+        real = op.And(*tests) if start and end else tests[0]
         if signal.finite and fill == 0 and dtype.kind == "f":  # several times quicker than Where
-            value = op("Mul", rows.value, op("Cast", real, to=ir.DataType.from_numpy(dtype)))
+            value = op.Mul(rows.value, op.Cast(real, to=ir.DataType.from_numpy(dtype)))
         else:
-            value = op("Where", real, rows.value, np.array(fill, dtype))
+            value = op.Where(real, rows.value, np.array(fill, dtype))
         value = self.build.reshape(value, signal.shape)
         if not end and signal.delay <= 0:
             self.priming_only.append((value, signal.value))

@@ -12,11 +12,9 @@ import numpy as np
 import onnx_ir as ir
 
 from audionnx.core.nodes import ELEMENTWISE, RECURRENT, attribute
-from audionnx.tools.streaming.builder import array_of
-from audionnx.tools.streaming.counting import period_of, rising
 from audionnx.tools.streaming.cutting import joined
-from audionnx.tools.streaming.refusal import FIXED_LENGTH
-from audionnx.tools.streaming.signals import Signal, axes_of, offline_shape
+from audionnx.tools.streaming.indexing import period_of, rising
+from audionnx.tools.streaming.signals import FIXED_LENGTH, Signal, array_of, axes_of, offline_shape
 from audionnx.tools.streaming.sizes import spread
 from audionnx.tools.streaming.timeline import Timeline
 
@@ -149,7 +147,7 @@ def _continued(line: Timeline, value: ir.Value, axis: int, length: np.ndarray) -
     if (rows == rows[0]).all():
         shape: list[Any] = list(array.shape)
         shape[axis] = length
-        return spread(line, line.build.constant(array.take([0], axis)), shape)
+        return spread(line, line.build.value(array.take([0], axis)), shape)
     period = period_of(rows)
     if array.dtype.kind == "b":
         return value
@@ -158,7 +156,7 @@ def _continued(line: Timeline, value: ir.Value, axis: int, length: np.ndarray) -
     repeats, rise = line.divide(line.steps_in(length), period), rows[period] - rows[0]
     pattern = np.concatenate([rows[:period] + count * rise for count in range(repeats)])
     pattern, rise = np.moveaxis(pattern, 0, axis), np.expand_dims(rise * repeats, axis)
-    made = rising(line, pattern, rise) if rise.any() else line.build.constant(pattern)
+    made = rising(line, pattern, rise) if rise.any() else line.build.value(pattern)
     return Signal(made, axis, length, finite=True)
 
 
@@ -175,7 +173,7 @@ def _with_ends(line: Timeline, array: np.ndarray, axis: int, length: np.ndarray)
     if stop - start < max(3 * period, count // 2):
         return None
     line.require((length - count) % period == 0, "has an operand of one length", FIXED_LENGTH)
-    head, body, tail = map(line.build.constant, np.split(array, [start, stop], axis))
+    head, body, tail = map(line.build.value, np.split(array, [start, stop], axis))
     signal = _continued(line, body, axis, length - (count - (stop - start)))
     signal = joined(line, signal, tail, at_start=False) if stop < count else signal
     return joined(line, signal, head, at_start=True) if start else signal

@@ -1,14 +1,17 @@
-"""The public function: prepare, walk, assemble and check."""
+"""The public function: prepare the model, walk it, assemble the file, and check it."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from audionnx.core.errors import InputError, RuntimeFailure
-from audionnx.core.marks import STREAMING, mark_source, read_mark
+from audionnx.core.inputs import plausible_feeds
+from audionnx.core.marks import STREAMING, mark_source, mark_state, read_mark
 from audionnx.core.model import (
     ModelLike,
     as_model,
@@ -16,19 +19,42 @@ from audionnx.core.model import (
     quiet_libraries,
     without_recorded_shapes,
 )
-from audionnx.core.signature import Feeds, TensorSpec, input_specs
+from audionnx.core.session import Outcome, Session, Setup
+from audionnx.core.signature import Arrays, Feeds, TensorSpec, input_specs, model_feeds
+from audionnx.core.state import Trial
 from audionnx.graph.compact import compact
 from audionnx.graph.edit import inlined, remove_unused
-from audionnx.tools.streaming.assemble import assembled
-from audionnx.tools.streaming.builder import shape_of
-from audionnx.tools.streaming.check import DRIFT_SNR, Check
+from audionnx.tools.streaming.builder import State
 from audionnx.tools.streaming.plan import Draft, TimeAxis, checked_chunk, drafted, time_axes
-from audionnx.tools.streaming.refusal import NotStreamable
-from audionnx.tools.streaming.result import StreamingModel
-from audionnx.tools.streaming.signals import offline_shape, varies
+from audionnx.tools.streaming.signals import (
+    Known,
+    NotStreamable,
+    Signal,
+    dtype_of,
+    offline_shape,
+    shape_of,
+    varies,
+)
+from audionnx.tools.streaming.stream import (
+    LOUD,
+    NOISE,
+    PAUSED,
+    Layout,
+    PieceStream,
+    StreamingModel,
+    Track,
+    made_up_noise,
+    streamed_whole,
+)
 from audionnx.tools.streaming.timeline import Timeline
+from audionnx.verify.agreement import Tolerance, holds_a_number
+from audionnx.verify.judge import Judge
+from audionnx.verify.verdict import Verdict
 
 OLDEST_OPSET = 13  # from here on, axes and pads are inputs
+ONE_THREAD = {"threads": 1}
+FAR, FAR_IF_DRIFTING = 70_001, 8_001  # in steps
+DRIFT_SNR = 50  # in dB, where the offline model's own rounding grows with time
 
 
 def make_streaming(
@@ -76,15 +102,15 @@ def make_streaming(
             affordable=_affordable_calls(line),
             drifts=bool(line.drifting),
         )
-        result.verdict = check.verdict(result.stream())
+        result.check = check.verdict(result.stream())
     except RuntimeFailure as failure:
         raise NotStreamable(
             f"The streaming model could not be checked. {failure}",
             advice="If the offline model fails too, ask diagnose why.",
         ) from failure
-    if not result.verdict.matches:
+    if not result.check.matches:
         raise NotStreamable(
-            f"The streaming model differs from the offline one, and is withheld. {result.verdict}",
+            f"The streaming model differs from the offline one, and is withheld. {result.check}",
             advice="Every node had a rule, so please report this model.",
         )
     for name in check.silent_outputs:
@@ -177,4 +203,206 @@ def _about_lengths(line: Timeline) -> Iterator[str]:
         yield (
             f"{DRIFT_SNR} dB is a match: offline, the node {line.drifting[0]!r} rounds its "
             "positions to float32, so the two drift apart as a recording goes on"
+        )
+
+
+def assembled(draft: Draft) -> onnx.ModelProto:
+    line = draft.line
+    timed = {name: known for name, known in draft.outputs.items() if isinstance(known, Signal)}
+    for name, signal in timed.items():
+        if signal.delay and dtype_of(signal.value).kind == "f":  # the delay is silence, not junk
+            line.build.scope = name
+            draft.outputs[name] = line.masked(signal, 0, True, False)
+    line.build.scope = "stream"
+    line.bound_counts(map(_value, draft.outputs.values()))
+    firsts = _first_states(draft)
+    for masked, plain in reversed(line.priming_only):
+        masked.replace_all_uses_with(plain)
+        for name, known in draft.outputs.items():
+            if isinstance(known, Signal) and known.value is masked:
+                draft.outputs[name] = known.but(value=plain)
+    for state, first in firsts:
+        line.prime(state, first)
+    model, states, valid = _written(draft)
+    mark_state(model, {before: after for before, (after, _) in states.items()})
+    period = next(
+        size
+        for size in range(1, line.chunk + 1)
+        if line.chunk % size == 0 and (line.allowed[size:] == line.allowed[:-size]).all()
+    )
+    tracks = {name: _track(line, signal) for name, signal in timed.items()}
+    # Where a layer is short of steps, the lengths after it are right only if they come to nothing.
+    if any(track.length(line.starved[0] - 1, line.chunk) for track in tracks.values()):
+        line.shortest = max(line.shortest, line.starved)
+    Layout(
+        line.chunk,
+        valid,
+        {name: signal.delay for name, signal in timed.items()},
+        {name: _track(line, signal) for name, signal in line.inputs.items()},
+        tracks,
+        period,
+        np.flatnonzero(line.allowed[:period]).tolist(),
+        line.shortest[0],
+    ).write(model)
+    return model
+
+
+def _written(draft: Draft) -> tuple[onnx.ModelProto, dict[str, tuple[str, State]], str | None]:
+    """The model, each state input's output and state, and the name of `valid` if it is needed."""
+    build = draft.line.build
+    inputs = {name: _value(known) for name, known in draft.inputs.items()}
+    outputs = {name: _value(known) for name, known in draft.outputs.items()}
+    needed, taken = build.needed(outputs.values()), {*inputs, *outputs}
+    valid = _unused("valid", taken) if draft.line.valid in needed else None
+    if valid:
+        inputs[valid] = draft.line.valid
+    states = {}
+    for index, state in enumerate(s for s in build.states if s.before in needed):
+        before, after = _unused(f"state_{index}", taken), _unused(f"state_{index}_out", taken)
+        inputs[before], outputs[after] = state.before, state.after
+        states[before] = after, state
+    return build.model(inputs, outputs), states, valid
+
+
+def _first_states(draft: Draft) -> list[tuple[State, np.ndarray]]:
+    """The states that must not start as zeros, such as one that holds padding with a bias added.
+
+    Padding before the first step does not depend on the recording. So the model is run through it
+    here, with its clock below zero.
+    """
+    line = draft.line
+    if not any(state.primed for state in line.build.states):
+        return []
+    model, states, valid = _written(draft)
+    values = {name: _value(known) for name, known in draft.inputs.items()}
+    values |= {name: state.before for name, (_, state) in states.items()}
+    feeds = {name: np.zeros(shape_of(value), dtype_of(value)) for name, value in values.items()}
+    calls = line.longest_cache - line.earliest + 1
+    for name, (_, state) in states.items():
+        if state is line.clock or state is line.counter:
+            feeds[name] -= calls
+    if valid:
+        feeds[valid] = np.array(line.chunk)
+    with Session(model, options={"threads": 1}) as child:
+        for _ in range(calls):
+            outputs = child.run(feeds)
+            feeds |= {name: outputs[after] for name, (after, _) in states.items()}
+    return [(s, feeds[name]) for name, (_, s) in states.items() if s.primed and feeds[name].any()]
+
+
+def _track(line: Timeline, signal: Signal) -> Track:
+    table, slope = line.table(signal)[:-1], signal.steps // line.chunk
+    rests = [0, *(np.flatnonzero(np.diff(table) != slope) + 1).tolist()]
+    return Track(signal.axis, signal.steps, [[rest, int(table[rest])] for rest in rests], slope)
+
+
+def _value(known: Known) -> ir.Value:
+    value = known.value if isinstance(known, Signal) else known
+    assert isinstance(value, ir.Value)
+    return value
+
+
+def _unused(name: str, taken: Collection[str]) -> str:
+    return _unused(f"stream_{name}", taken) if name in taken else name
+
+
+class Check:
+    """Some recordings, with what the offline model makes of them in ONNX Runtime.
+
+    `reach` is how many calls a recording must last to pass through every cache and delay, and
+    `affordable` how many the far recording may last.
+    `only` is the offline model's one length, if it takes no other.
+    With `drifts`, `DRIFT_SNR` is enough.
+    """
+
+    def __init__(
+        self,
+        offline: onnx.ModelProto,
+        layout: Layout,
+        reach: int,
+        feeds: Feeds | None,
+        only: int | None,
+        *,
+        affordable: int,
+        drifts: bool,
+    ) -> None:
+        self._has_feeds = feeds is not None
+        self._far = min(affordable * layout.chunk + 1, FAR_IF_DRIFTING if drifts else FAR)
+        self._tolerance = Tolerance(min_snr=DRIFT_SNR if drifts else None)
+        self._offline, self._layout, self._only = offline, layout, only
+        self._answers: list[tuple[Trial, Arrays]] = []
+        with Session(offline, options=ONE_THREAD) as player:
+            for trials in self._trials(reach, feeds):
+                for trial in trials:  # the first that is long enough, and gives numbers
+                    outcome = player.play(trial)
+                    if outcome.runs and all(map(holds_a_number, outcome.runs[0].values())):
+                        self._answers.append((trial, outcome.runs[0]))
+                        break
+                if not self._answers:
+                    why = outcome.failure or "it gives only NaN, or nothing"
+                    raise InputError(
+                        f"The offline model fails on {trial.label}, so there is no check: {why}",
+                        advice="Pass feeds= that it takes. If it does not load, try "
+                        "audionnx.rewrite(model, 'onnxruntime') first, or ask diagnose why.",
+                    )
+
+    @property
+    def silent_outputs(self) -> list[str]:
+        """Those that hold one value throughout, and so would match whatever the stream did."""
+        return [
+            name
+            for name in self._layout.outputs
+            if len(np.unique(np.concatenate([a[name].ravel() for _, a in self._answers]))) < 2
+        ]
+
+    def verdict(self, stream: PieceStream) -> Verdict:
+        """A recording on which the offline model is not finite can only show a difference."""
+        matched: dict[str, Verdict] = {}
+        for trial, wanted in self._answers:
+            outcome = Outcome([streamed_whole(stream, self._layout, trial.calls[0])])
+            expected = {name: [value] for name, value in wanted.items()}
+            with Judge(
+                self._offline, trial, self._tolerance, expected=expected, equal_nan=True
+            ) as judge:
+                found = judge.assess(outcome, Setup(), self._offline)
+            if found.matches:
+                matched[trial.label] = found
+            elif found.verdict == "differs" or all(np.isfinite(a).all() for a in wanted.values()):
+                return replace(found, reason=f"On {trial.label}: {found.reason}")
+        if not matched:
+            raise InputError(
+                f"The offline model gives NaN or Inf, so there is no check. {found.reason}",
+                advice="Pass feeds= of real audio.",
+            )
+        worst = min(matched.values(), key=lambda verdict: verdict.snr or 0)
+        return replace(worst, checked_on=tuple(matched), against="onnxruntime, offline")
+
+    def _trials(self, reach: int, feeds: Feeds | None) -> Iterator[Iterator[Trial]]:
+        chunk = self._layout.chunk
+        given = (
+            plausible_feeds(self._offline, chunk)
+            if feeds is None
+            else model_feeds(self._offline, feeds)
+        )
+        if feeds is not None:
+            yield iter([Trial("your feeds", [given])])
+        shortest = self._layout.shortest
+        long = max((reach + 2) * chunk, 24, shortest)
+        ragged = long + chunk // 2 + 1
+        plans = [(ragged, NOISE), (ragged + 1, LOUD), (-(-2 * long // chunk) * chunk, PAUSED)]
+        for count, kind in plans:
+            counts = [self._only] if self._only else [count, 8 * count]
+            yield (self._made_up(given, count, kind) for count in counts)
+        if not self._only:
+            for count in (max(chunk - 1, 3, shortest), max(self._far, 2 * long + 3)):
+                yield iter([self._made_up(given, count, NOISE)])
+
+    def _made_up(self, given: Arrays, count: int, kind: str) -> Trial:
+        layout, feeds = self._layout, dict(given)
+        count = layout.next_length(count)
+        if not self._has_feeds:  # an input that gives the length would mask all but one chunk
+            longer = plausible_feeds(self._offline, count)
+            feeds |= {name: array for name, array in longer.items() if array.size == 1}
+        return Trial(
+            f"{count} steps of {kind}", [feeds | made_up_noise(layout, given, count, kind)]
         )

@@ -16,26 +16,19 @@ from audionnx.core.nodes import (
     node_name,
     operator,
 )
-from audionnx.tools.streaming import (
-    counting,
-    cutting,
-    framewise,
-    indexing,
-    recurrent,
-    sizes,
-    traced,
-    upsampling,
-    windows,
-)
-from audionnx.tools.streaming.builder import array_of, dtype_of
-from audionnx.tools.streaming.refusal import (
+from audionnx.tools.streaming import cutting, framewise, indexing, sizes, traced, windows
+from audionnx.tools.streaming.signals import (
     ATTENTION,
     STATISTICS,
     Blocked,
+    Known,
     NotStreamable,
+    Signal,
+    Sizes,
     UnevenChunk,
+    array_of,
+    dtype_of,
 )
-from audionnx.tools.streaming.signals import Known, Signal, Sizes
 from audionnx.tools.streaming.timeline import Timeline
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -54,20 +47,20 @@ RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["MatMul", "Gemm", "Einsum"], framewise.product),
     **dict.fromkeys(_RESHAPES, framewise.reshape),
     **dict.fromkeys(["Conv", *POOLS], windows.convolve),
-    **dict.fromkeys(RECURRENT, recurrent.recur),
-    "Col2Im": upsampling.col2im,
+    **dict.fromkeys(RECURRENT, framewise.recur),
+    "Col2Im": windows.col2im,
     "Concat": cutting.concat,
     "ConstantOfShape": sizes.filled,
-    "ConvTranspose": upsampling.conv_transpose,
-    "CumSum": recurrent.running_sum,
+    "ConvTranspose": windows.conv_transpose,
+    "CumSum": framewise.running_sum,
     "DepthToSpace": framewise.depth_to_space,
     "Expand": sizes.expand,
     "Gather": indexing.gather,
     "GatherElements": indexing.by_element,
     "GatherND": indexing.gather_nd,
     "Pad": cutting.pad,
-    "Range": counting.count_steps,
-    "Resize": upsampling.resize,
+    "Range": indexing.count_steps,
+    "Resize": windows.resize,
     "ScatterElements": indexing.by_element,
     "ScatterND": indexing.scatter_nd,
     "Slice": cutting.take_slice,
@@ -86,7 +79,7 @@ _TIME_IN_ANY_INPUT = (
     indexing.gather_nd,
     indexing.by_element,
     indexing.scatter_nd,
-    recurrent.recur,
+    framewise.recur,
 )
 
 
@@ -100,7 +93,7 @@ class Walk:
         if value is not None and value not in self.known:
             if value.const_value is None:
                 raise Blocked(f"reads {value.name!r}, which nothing makes", "Ask diagnose why.")
-            self.known[value] = self.line.build.constant(value.const_value.numpy())
+            self.known[value] = self.line.build.value(value.const_value.numpy())
         return None if value is None else self.known[value]
 
     def through(self, graph: ir.Graph) -> list[Known]:
@@ -129,7 +122,7 @@ class Walk:
     def _results(self, node: ir.Node, given: list[Any]) -> Any:
         line, kind = self.line, operator(node)
         if kind == "Constant":
-            return line.build.constant(ir.convenience.get_const_tensor(node.outputs[0]).numpy())  # type: ignore[union-attr]
+            return line.build.value(ir.convenience.get_const_tensor(node.outputs[0]).numpy())  # type: ignore[union-attr]
         if kind in ("Shape", "Size"):
             return sizes.shape(line, node, given[0])
         if kind in ("Identity", "Dropout"):
@@ -152,7 +145,7 @@ class Walk:
         if not any(isinstance(known, Sizes) for known in given):
             if kind == "ConstantOfShape":
                 return sizes.filled(line, node, *given)
-            return line.build.like(node, given)
+            return line.build.copy(node, given)
         if kind in _MAKE_TIME or (kind == "Slice" and not isinstance(given[0], Sizes)):
             return RULES[kind](line, node, *given)
         return sizes.arithmetic(line, node, *given)
@@ -168,7 +161,7 @@ class Walk:
             given = [windows.with_edges(line, k) if isinstance(k, Signal) else k for k in given]
         if line.traced:
             given = traced.opened(line, node, given)
-        if positions := counting.on_positions(line, node, given):
+        if positions := indexing.on_positions(line, node, given):
             return positions
         timeless = [k.value if isinstance(k, Signal) and k.steady else k for k in given]
         if any(isinstance(k, ir.Value) and k in line.build.fed for k in timeless):
