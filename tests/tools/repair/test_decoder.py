@@ -58,7 +58,7 @@ def test_a_mask_grows_with_the_steps_that_are_added():
         y = Mul(present, mask) }""")
     result = ax.repair(model, "tract", {"ids": [[4, 5]], "attention_mask": [[0, 1]]})
     assert result.verified, result
-    assert result.loop.expected[-1]["y"].tolist() == [[0, 5, 5, 5, 5]]
+    assert result.script.expected[-1]["y"].tolist() == [[0, 5, 5, 5, 5]]
 
 
 def test_feeds_that_the_original_refuses_are_the_users_to_change():

@@ -118,8 +118,8 @@ def test_open_bins_are_asked_for(audio):
 @pytest.mark.parametrize(
     ("model", "arguments", "message"),
     [
-        (linear("b, t, 80"), {}, "say which in features="),
-        (linear("b, t, 80"), {"features": "nemo"}, "'whisper' or 'kaldi'"),
+        (linear("b, t, 80"), {"cmvn": "am.mvn"}, "belongs to a front end"),
+        (linear("b, t, 80"), {"features": "nemo"}, "'whisper', 'kaldi'"),
         (linear("b, t, 80"), {"features": "whisper", "sample_rate": 8000}, "16000 Hz"),
         (linear("b, t, 80", opset=9), {"features": "kaldi"}, "opset 11"),
         (linear("b, t, 257", 257), {"features": "kaldi"}, "No input takes"),

@@ -16,7 +16,7 @@ import soxr
 import audionnx as ax
 from audionnx.cli import main
 from audionnx.tools.ports.json_files import encode_tensor
-from audionnx.tools.repair.folder import SCRIPTS
+from audionnx.tools.repair.result import SCRIPT
 from helpers import fetched, parse
 
 SPEECH = str(ax.data_path("speech.flac"))
@@ -208,13 +208,12 @@ def test_the_readme_names_the_source(folder):
     assert f"from silero_vad.onnx (SHA-256 {digest})" in readme
 
 
-@pytest.mark.parametrize("name", ["run_model.py", "run_decoder.py"])
-def test_each_script_turns_telemetry_off(name, tmp_path):
-    shutil.copy(SCRIPTS / name, tmp_path)
-    keys = ["inputs", "outputs", "state", "kept", "flag"]
+def test_the_script_turns_telemetry_off(tmp_path):
+    shutil.copy(SCRIPT, tmp_path)
+    keys = ["format", "state"]
     (tmp_path / "settings.json").write_text(json.dumps(dict.fromkeys(keys)))
     np.savez(tmp_path / "inputs.npz")
-    code = f"""import os, runpy, sys; runpy.run_path({name!r})
+    code = f"""import os, runpy, sys; runpy.run_path({SCRIPT.name!r})
 assert not {{"onnxruntime", "openvino"}} & sys.modules.keys()
 assert os.environ["ORT_DISABLE_TELEMETRY"] == os.environ["OPENVINO_TELEMETRY_OPTOUT"] == "1"
 """

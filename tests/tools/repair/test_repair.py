@@ -58,8 +58,6 @@ def test_context_is_read_from_the_chunks(speech):
         ("silero_vad", SILERO | {"values": {"rate": 16000}}, "no input 'rate'"),
         ("silero_vad", SILERO | {"feeds": {"sr": 8000}}, "disagree"),
         ("silero_vad", SILERO | {"feeds": "feeds.npz"}, "dict of arrays"),
-        ("gtcrn", {}, "No input takes a waveform.*--inputs"),
-        ("dtln_model_1", {}, "No input takes a waveform"),
     ],
 )
 def test_what_only_the_user_knows_is_asked_for(speech, name, arguments, words):
@@ -89,8 +87,34 @@ def test_what_cannot_be_repaired_is_named():
 def test_a_speaker_vector_is_not_taken_for_the_recording(speech):
     model = parse("""g (float[1, T, 1024] frames, float[1, 1024] voice) => (float[1, T, 1024] y) {
         y = Add(frames, voice) }""")
-    with pytest.raises(ax.InputError, match="No input takes a waveform"):
+    result = ax.repair(model, "onnxruntime", audio=speech)
+    assert result.script.waveform is None and "'frames' takes features" in result.assumed[0]
+
+
+@pytest.mark.parametrize("name", ["gtcrn", "dtln_model_1"])
+def test_a_spectrum_is_not_taken_for_the_recording(speech, name):
+    result = ax.repair(fetched(name), "onnxruntime", audio=speech)
+    assert result.undecided and "recording was not used" in result.assumed[0]
+
+
+def test_a_recording_is_of_no_use_to_a_model_of_text(speech):
+    model = parse("g (int64[1, T] ids) => (float[1, T] y) { y = Cast <to = 1> (ids) }")
+    with pytest.raises(ax.InputError, match=r"No input takes a waveform.*--inputs"):
         ax.repair(model, "onnxruntime", audio=speech)
+
+
+def test_the_start_of_a_trimmed_cache_is_a_guess_unless_it_is_fed():
+    model = parse("""g (float[1, 4] x, float[1, n] cache) => (float[1, 1] y, float[1, m] next)
+        <int64[1] last = {-6}, int64[1] end = {99}, int64[1] axis = {1}> {
+        both = Concat <axis = 1> (cache, x)  next = Slice(both, last, end, axis)
+        y = ReduceMean <axes = [1]> (both) }""")
+    x, zeros = np.float32([[1, 2, 3, 4]]), np.zeros((1, 6), np.float32)
+    for feeds in ({"x": x}, [{"x": x}] * 2, {"x": x, "cache": zeros + 1}):
+        result = ax.repair(model, "onnxruntime", feeds, state={"cache": "next"})
+        assert result.undecided and "State 'cache' starts as" in result.assumed[0]
+    for feeds in ({"x": x, "cache": zeros}, [{"x": x, "cache": zeros}, {"x": x}]):
+        result = ax.repair(model, "onnxruntime", feeds, state={"cache": "next"})
+        assert result.verified and result.script.example["cache"].shape == (1, 6)
 
 
 def test_the_sample_rate_is_read_from_the_file_or_is_a_guess(speech):

@@ -20,12 +20,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--runtime", required=True, help="onnxruntime, tract or openvino")
     add("--opset", type=int, metavar="N", help="lower it to this opset, for an old runtime")
     add("--out", required=True, metavar="DIR", help="the folder to write; nothing is overwritten")
-    add("--audio", metavar="FILE", help="a recording, for a model that takes a waveform")
+    add("--audio", metavar="FILE", help="a recording to check the model on")
     add("--inputs", metavar="FILE", help="feeds by input name, as .npz or .json")
     add("--chunk", type=int, metavar="N", help="new samples in each call")
     add("--context", type=int, metavar="N", help="earlier samples to put before each chunk")
     add("--sample-rate", type=int, metavar="HZ", help="the model's rate, if its file does not say")
-    add("--features", choices=("whisper", "kaldi"), help="put this front end before the model")
+    front_ends = "whisper", "kaldi", "sherpa-onnx"
+    add("--features", choices=front_ends, help="put this front end before the model")
+    add("--cmvn", metavar="FILE", help="the model's means and variances, for that front end")
     for flag, example, meaning in (
         ("--shape", "NAME=1,576", "fix an input's shape; a word keeps an axis dynamic"),
         ("--value", "NAME=16000", "turn an input into a constant"),
@@ -37,17 +39,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     from audionnx.core.model import load_model
     from audionnx.tools.ports.feed_files import load_calls
-    from audionnx.tools.repair.folder import check_destination
     from audionnx.tools.repair.procedure import repair
+    from audionnx.tools.repair.result import check_destination
 
     check_destination(options.out)
     model = load_model(options.model)
     shapes = {name: _shape(text) for name, text in _pairs("--shape", options.shape).items()}
     values = {n: _value(model, n, text) for n, text in _pairs("--value", options.value).items()}
     with warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", module=r"audionnx\.(cli|repair)\."
-        )  # the report holds repair's own
+        warnings.filterwarnings("ignore", module=__name__)  # the report holds repair's own
         result = repair(
             options.model,
             options.runtime,
@@ -61,6 +61,7 @@ def execute(options: argparse.Namespace) -> int:
             sample_rate=options.sample_rate,
             state=_pairs("--state", options.state) or None,
             features=options.features,
+            cmvn=options.cmvn,
         )
     print_anywhere(str(result))
     if not (result.verified or result.undecided):

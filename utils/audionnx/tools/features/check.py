@@ -15,7 +15,7 @@ from audionnx.core.errors import AudioError, InputError
 from audionnx.core.metrics import snr
 from audionnx.core.report import Block, Field, Report, Table, shape_text
 from audionnx.tools.features.mistakes import Mistake, mistakes_in, neighbours
-from audionnx.tools.features.recipe import LOG_FACTORS, WHISPER_SAMPLES, Recipe, recipe_for
+from audionnx.tools.features.recipe import LOG_FACTORS, OWNERS, WHISPER_SAMPLES, Recipe, recipe_for
 from audionnx.tools.features.search import Search
 
 LEAST_FRAMES, MOST_BINS = 20, 512
@@ -60,7 +60,8 @@ def check_features(
     Args:
         features: What your code feeds the model, in that shape, with or without a batch axis.
         audio: The samples that they were made from, between -1 and 1.
-        kind: `"whisper"` or `"kaldi"`: what `whisper_features` or `kaldi_fbank` computes.
+        kind: `"whisper"`, `"kaldi"` or `"sherpa-onnx"`, as `whisper_features` and `kaldi_fbank`
+            compute them.
         n_mels: The number of bins that the model takes.
         sample_rate: The audio's rate in hertz.
 
@@ -100,9 +101,9 @@ def check_features(
         )
         return FeatureCheck(False, [], level, detail, [])
     mistakes = [*mistakes_in(recipe, right), *further, *evident]
-    detail = f"These are {kind.title()}'s features, to within rounding."
+    detail = f"These are {OWNERS[kind]} features, to within rounding."
     if mistakes:
-        detail = f"These are not {kind.title()}'s features. They are what you get with:"
+        detail = f"These are not {OWNERS[kind]} features. They are what you get with:"
     return FeatureCheck(True, mistakes, level, detail, [] if mistakes else _untested(search))
 
 
@@ -198,7 +199,8 @@ def _rescaling(search: Search, recipe: Recipe) -> str:
     ours, theirs = search.ours(recipe), search.theirs
     if np.abs(theirs.mean(axis=0)).max() < 1e-3 * theirs.std():
         divided = np.allclose(np.median(theirs.std(axis=0)), 1, atol=0.05)
-        return "each bin's mean subtracted" + ", and divided by its deviation" * divided + " (CMVN)"
+        also = ", and divided by its deviation" if divided else ""
+        return f"each bin's mean subtracted{also} (CMVN)"
     if np.std(theirs - ours) < 1e-3 * theirs.std():
         return f"{np.mean(theirs - ours):+.3g} everywhere, as from audio at another volume"
     return "each bin shifted or scaled, as by stored CMVN statistics or other filter heights"

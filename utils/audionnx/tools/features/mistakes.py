@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from audionnx.tools.features.recipe import FLOAT32_EPSILON, LOG_FACTORS, Recipe
-from audionnx.tools.features.reference import EDGES
+from audionnx.tools.features.recipe import EDGES, FLOAT32_EPSILON, LOG_FACTORS, Recipe
 
 # Each field of a recipe: the step that it belongs to, and its values in words.
 _STEPS = {
@@ -117,5 +116,5 @@ def _worded(name: str, value: Any) -> str:
         return f"max(x, {value[1]:.3g})" if value[0] == "max" else f"x + {value[1]:.3g}"
     if name in ("low", "high"):
         return f"{'from' if name == 'low' else 'up to'} {value:g} Hz"
-    unit = " samples" * (name in ("frame", "hop", "n_fft"))
+    unit = " samples" if name in ("frame", "hop", "n_fft") else ""
     return _WORDS.get(name, {}).get(value, f"{value}{unit}")

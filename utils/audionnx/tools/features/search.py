@@ -8,8 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from audionnx.tools.features.mistakes import mistakes_in, neighbours
-from audionnx.tools.features.recipe import Recipe
-from audionnx.tools.features.reference import features_of, framed
+from audionnx.tools.features.recipe import Recipe, features_of, framed
 
 # The error that rounding may cause, as a share of the features' spread: overall, and in one frame.
 TOLERANCE, FRAME_TOLERANCE = 3e-4, 3e-3

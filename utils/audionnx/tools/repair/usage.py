@@ -1,66 +1,22 @@
-"""Work out how a model is fed, and keep what the user said apart from what is guessed."""
+"""Make the calls that a repair is checked on, and keep what the user said apart from guesses."""
 
-import logging
-import numbers
 import os
-import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
-from numpy.typing import ArrayLike
 
 from audionnx.core.assets import data_path
 from audionnx.core.audio import Audio, as_audio, load_audio
 from audionnx.core.errors import AudioError, InputError
-from audionnx.core.files import PathLike
-from audionnx.core.find_state import checked_state
-from audionnx.core.inputs import SAMPLE_RATE, is_count, is_rate, plausible_feeds
+from audionnx.core.inputs import SAMPLE_RATE, Inputs, is_count, role_of
 from audionnx.core.signature import Arrays, input_specs
-from audionnx.core.state import ManyFeeds, Trial, as_trial
-from audionnx.tools.features.attach import takes_features
-from audionnx.tools.repair.steps import as_prompt, one_more, takes_tokens
-from audionnx.tools.repair.waveform import (
-    Waveform,
-    context_in,
-    fixed_length,
-    followers,
-    waveform_inputs,
-)
+from audionnx.core.state import Trial, Wiring, as_trial
+from audionnx.graph.halves import Halves, halves_if_merged
+from audionnx.tools.repair.decoder import decoding_steps, takes_tokens
+from audionnx.tools.repair.request import GIVE_CHUNK, GIVE_FEEDS, Request
+from audionnx.tools.repair.waveform import Waveform, context_in, fixed_length, waveform_inputs
 from audionnx.verify.variations import CALLS
-
-logger = logging.getLogger(__name__)
-
-_RATE_KEY = re.compile(r"sampl(e|ing)[ _-]?(rate|freq\w*)|sr|fs", re.I)
-GIVE_FEEDS = "Save what your own program feeds it, and pass that as feeds= (--inputs)."
-GIVE_FEATURES = "If those are Whisper's or Kaldi's features, say which in features= (--features)."
-GIVE_CHUNK = "Pass chunk= and context= (--chunk, --context), as in its authors' own code."
-
-
-@dataclass(frozen=True)
-class Request:
-    """The arguments of `repair` that say how the model is fed. `values` are checked arrays."""
-
-    feeds: ManyFeeds | None
-    values: Arrays
-    state: Mapping[str, str] | None
-    audio: PathLike | ArrayLike | None
-    chunk: int | None
-    context: int | None
-    sample_rate: int | None
-
-    def __post_init__(self) -> None:
-        for name, least in (("chunk", 1), ("context", 0), ("sample_rate", 1)):
-            value = getattr(self, name)
-            if value is not None and not (
-                isinstance(value, numbers.Integral) and int(value) >= least
-            ):
-                raise InputError(f"{name} must be a whole number from {least} up, not {value!r}.")
-
-    @property
-    def is_about_audio(self) -> bool:
-        return self.audio is not None or self.chunk is not None or self.context is not None
 
 
 @dataclass
@@ -69,39 +25,44 @@ class Usage:
 
     `guesses` are built into the saved script, and `made_up` inputs have no size or value that the
     user vouched for. `unknown` is what a recording would need, where only feeds were given.
+    `start` is the state that the script begins with, and `given_state` that which the feeds held.
+    A merged decoder has `halves`.
     """
 
     trial: Trial
     state: dict[str, str]
+    start: Arrays
+    given_state: set[str]
+    halves: Halves | None
+    made_up: set[str]
+    guesses: list[str]
     waveform: Waveform | None = None
     speech: Trial | None = None
-    made_up: set[str] = field(default_factory=set)
-    guesses: list[str] = field(default_factory=list)
     unknown: list[str] = field(default_factory=list)
 
 
 def usage_of(original: onnx.ModelProto, fixed: onnx.ModelProto, request: Request) -> Usage:
     """`fixed` is the original with the user's shapes and values applied."""
-    state = state_for(original, request)
-    usage = _from_feeds(original, fixed, request, state)
-    example = {n: a for n, a in usage.trial.calls[0].items() if n not in state}
+    usage = _from_feeds(original, fixed, request)
+    example = {name: a for name, a in usage.trial.calls[0].items() if name not in usage.state}
     free = {name: array for name, array in example.items() if name not in request.values}
-    names = waveform_inputs(fixed, free, may_be_short=bool(state) or request.chunk is not None)
+    may_be_short = bool(usage.state) or request.chunk is not None
+    names = [] if usage.halves else waveform_inputs(fixed, free, may_be_short)
+    if len(names) > 1 and request.is_about_audio:
+        problem = f"One recording cannot feed {names}, which all look like waveforms."
+        raise InputError(problem, advice=GIVE_FEEDS)
     if len(names) != 1:
         if request.is_about_audio:
-            specs = {name: spec for name, spec in input_specs(fixed).items() if name in free}
-            advice = f"{GIVE_FEATURES} " * (not names and takes_features(fixed, specs)) + GIVE_FEEDS
-            raise InputError(_no_waveform(fixed, names, state), advice=advice)
+            usage.guesses.insert(0, _without_the_recording(fixed, free, request, usage))
         # A name cannot show which number is a sample rate, so every made-up one is a guess.
         for name, array in free.items():
             if name in usage.made_up and array.size == 1 and not is_count(name, array):
                 usage.guesses.append(f"{name!r} is {array.item()}. {_how_to_give(name, array)}")
         return usage
 
-    rate = sample_rate_of(original, example, request)
+    rate = request.rate_of(original, example)
     waveform = usage.waveform = _waveform(fixed, names[0], example, rate, request, usage)
-    follow = {waveform.input, *waveform.lengths, *waveform.masks}
-    for name in sorted(usage.made_up - follow - state.keys()):
+    for name in sorted(usage.made_up - {waveform.input, *waveform.lengths, *waveform.masks}):
         hint = _how_to_give(name, example[name])
         if request.audio is not None:
             problem = f"Besides the recording, the model needs {name!r}, which only you can know."
@@ -111,8 +72,7 @@ def usage_of(original: onnx.ModelProto, fixed: onnx.ModelProto, request: Request
 
     calls = waveform.calls(waveform.excerpt(_recording(request, waveform.sample_rate)), example)
     label = "the course's recording" if request.audio is None else "your recording"
-    usage.speech = as_trial(original, calls, state)
-    usage.speech = usage.speech.but(usage.speech.calls, label)
+    usage.speech = Trial(label, [calls[0] | usage.start, *calls[1:]], usage.state)
     if request.audio is not None or request.feeds is None:
         usage.trial = usage.speech
     if request.is_about_audio:
@@ -120,82 +80,89 @@ def usage_of(original: onnx.ModelProto, fixed: onnx.ModelProto, request: Request
     return usage
 
 
+def _from_feeds(original: onnx.ModelProto, fixed: onnx.ModelProto, request: Request) -> Usage:
+    """The user's feeds. Beside a recording they may be partial, and the rest is made up."""
+    halves = None
+    if request.state != {} and not request.is_about_audio:
+        halves = halves_if_merged(original, request.state)
+    if halves and halves.flag in request.values:
+        halves = None
+    state = halves.state if halves else request.state_of(original)
+    calls, made_up = request.calls(), {}
+    if request.feeds is None or (request.is_one_call and request.is_about_audio):
+        made_up = _made_up(fixed, calls[0], request)
+        for name in (*state, *([halves.flag] if halves else [])):
+            made_up.pop(name, None)
+        calls[0] |= made_up
+
+    given = {} if halves else {name: calls[0][name] for name in state if name in calls[0]}
+    wiring = Wiring(original, state, request.values, given)
+    if not halves and all(state.keys() <= call.keys() for call in calls):
+        trial = as_trial(original, calls[0] if request.is_one_call else calls, {})
+    else:
+        supplied = {*request.values, *(state if halves else ())}
+        steps = [{name: call[name] for name in call if name not in supplied} for call in calls]
+        steps[0] = {name: value for name, value in steps[0].items() if name not in given}
+        is_prompt = request.is_one_call and not request.is_about_audio
+        if halves or (is_prompt and takes_tokens(wiring, steps[0])):
+            steps = decoding_steps(fixed, wiring, steps, halves, is_made_up=bool(made_up))
+        elif request.is_one_call:
+            steps *= CALLS
+        trial = wiring.trial([wiring.accept(step) for step in steps], "your feeds")
+    if made_up or request.feeds is None:
+        trial = trial.but(trial.calls, "made-up feeds")
+    start, guesses = _start(wiring, trial.calls[0], halves)
+    return Usage(trial, state, start, set(given), halves, set(made_up), guesses)
+
+
+def _made_up(model: onnx.ModelProto, given: Arrays, request: Request) -> Arrays:
+    made_up = Inputs(model, given).made_up
+    width = request.chunk and request.chunk + (request.context or 0)
+    # A model that takes many chunks at once can take one.
+    return {name: a[:1] if a.shape[1:] == (width,) else a for name, a in made_up.items()}
+
+
+def _start(wiring: Wiring, call: Arrays, halves: Halves | None) -> tuple[Arrays, list[str]]:
+    """Fresh state, and what is guessed about it. The feeds may come from the middle of a stream."""
+    start, guesses = {}, []
+    read_first = input_specs(halves.first) if halves else wiring.state
+    for name in wiring.state:
+        growth, start[name] = wiring.growing.get(name), np.zeros_like(call[name])
+        if growth and not growth.is_trimmed:
+            start[name] = start[name].take([], growth.axis)
+        elif growth and name in read_first and (name not in wiring.initial or call[name].any()):
+            guesses.append(guessed_start(name, start[name]))
+    return start, guesses
+
+
+def guessed_start(name: str, zeros: np.ndarray) -> str:
+    return (
+        f"State {name!r} starts as zeros of shape {list(zeros.shape)}, which the model's file does "
+        "not say. Put it in feeds= (--inputs) as its authors' code starts it."
+    )
+
+
+def _without_the_recording(
+    model: onnx.ModelProto, example: Arrays, request: Request, usage: Usage
+) -> str:
+    """What a check shows if no input takes samples. It is of use if some input takes features."""
+    specs = input_specs(model)
+    features = [n for n, a in example.items() if role_of(n, a) == "signal" and a.ndim > 1]
+    if not features or request.audio is None:
+        wanted = ", ".join(f"{name!r} ({specs.get(name)})" for name in [*example][:6])
+        problem = f"No input takes a waveform: the model wants {wanted or 'nothing'}."
+        raise InputError(problem, advice=GIVE_FEEDS)
+    _recording(request, SAMPLE_RATE)  # a wrong path is still an error
+    return (
+        f"The recording was not used, because {features[0]!r} takes features and not samples. The "
+        f"check shows only whether the file loads and matches on {usage.trial.label}. Name the "
+        "front end in features= (--features): whisper, kaldi or sherpa-onnx. For any other, give "
+        "real features as feeds= (--inputs), and no recording."
+    )
+
+
 def _how_to_give(name: str, array: np.ndarray) -> str:
     return f"Pass values= (--value {name}=...)." if array.size == 1 else GIVE_FEEDS
-
-
-def state_for(model: onnx.ModelProto, request: Request) -> dict[str, str]:
-    try:
-        state = checked_state(model, request.state)
-    except InputError as error:
-        if request.state is not None:
-            raise
-        if isinstance(request.feeds, Mapping) and not request.is_about_audio:
-            logger.debug("One call can be checked without knowing the state: %s", error)
-            return {}
-        advice = "On the command line, that is --state INPUT=OUTPUT."
-        raise InputError(str(error), error.name, advice=advice) from None
-    for name in state.keys() & request.values.keys():
-        raise InputError(f"{name!r} is state, so it cannot be given a fixed value.", name)
-    return state
-
-
-def _from_feeds(
-    original: onnx.ModelProto, fixed: onnx.ModelProto, request: Request, state: dict[str, str]
-) -> Usage:
-    """The user's feeds. Beside a recording they may be partial, and the rest is made up."""
-    feeds, values = request.feeds, request.values
-    if not isinstance(feeds, Mapping | None):
-        calls = [_with_values(call, values) for call in listed(feeds)]
-        is_whole = all(state.keys() <= call.keys() for call in calls)
-        return Usage(as_trial(original, calls, {} if is_whole else state), state)
-    given = _with_values(feeds or {}, values)
-    made_up = {}
-    if feeds is None or request.is_about_audio:
-        made_up = {n: a for n, a in plausible_feeds(fixed).items() if n not in given}
-    width = request.chunk and request.chunk + (request.context or 0)
-    for name, array in made_up.items():
-        if array.ndim == 2 and array.shape[1] == width and name not in state:
-            made_up[name] = array[:1]  # a model that takes many chunks at once can take one
-    call = {name: array for name, array in made_up.items() if name not in state} | given
-    is_stream = state and not state.keys() & call.keys()
-    trial = as_trial(original, [call] * CALLS if is_stream else call, state)
-    first = {name: array for name, array in trial.calls[0].items() if name not in state}
-    if is_stream and not request.is_about_audio and takes_tokens(original, state, first):
-        steps = [(as_prompt(first) if feeds is None else first) | values]
-        while len(steps) < CALLS:
-            steps.append(_next_step(fixed, steps[-1]) | values)
-        trial = as_trial(original, steps, state)
-    label = "made-up feeds" if feeds is None else trial.label
-    return Usage(trial.but(trial.calls, label), state, made_up=set(made_up))
-
-
-def _next_step(model: onnx.ModelProto, step: Arrays) -> Arrays:
-    """An input whose length is fixed stays as it is."""
-    specs, following = input_specs(model), one_more(step)
-    for name, array in step.items():
-        shape = specs[name].shape if name in specs else None
-        if shape and isinstance(shape[-1], int) and following[name].shape != array.shape:
-            following[name] = array
-    return following
-
-
-def listed(feeds: object) -> list[Mapping[str, object]]:
-    is_list = hasattr(feeds, "__iter__") and not isinstance(feeds, str | bytes)
-    calls = list(feeds) if is_list else []  # type: ignore[call-overload]
-    if not calls or not all(isinstance(call, Mapping) for call in calls):
-        raise InputError(
-            "feeds must be a dict of arrays by input name, or a list of such dicts.",
-            advice="A recording goes in audio=, and numpy.load reads an .npz file.",
-        )
-    return calls
-
-
-def _with_values(call: Mapping[str, object], values: Arrays) -> dict[str, object]:
-    for name in call.keys() & values.keys():
-        if not np.array_equal(np.ravel(np.asarray(call[name])), values[name].ravel()):
-            raise InputError(f"The feeds and the values disagree on {name!r}. Give it once.", name)
-    return {**call, **values}
 
 
 def _waveform(
@@ -232,24 +199,9 @@ def _waveform(
             f"The model's file gives no sample rate, so {SAMPLE_RATE} Hz is a guess. "
             "Pass the one that its authors use as sample_rate= (--sample-rate)."
         )
-    return Waveform(name, shape, rate or SAMPLE_RATE, chunk, context, *followers(example, name))
-
-
-def sample_rate_of(model: onnx.ModelProto, example: Arrays, request: Request) -> int | None:
-    """The argument, an input that holds the rate, or the file's metadata."""
-    fed = [
-        int(array.item())
-        for name, array in example.items()
-        if is_rate(name, array) and (name == "rate" or _RATE_KEY.search(name))  # no bit rate
-    ]
-    if request.sample_rate and fed and fed[0] != request.sample_rate:
-        raise InputError(
-            f"sample_rate is {request.sample_rate}, but the model is told {fed[0]}.",
-            advice="Give its rate input the same number, in values= (--value).",
-        )
-    stated = [p.value for p in model.metadata_props if _RATE_KEY.fullmatch(p.key)]
-    rates = [request.sample_rate, *fed, *(int(text) for text in stated if text.isdecimal())]
-    return next(filter(None, rates), None)
+    lengths = [n for n, a in example.items() if is_count(n, a) and (a == samples.size).all()]
+    masks = [n for n, a in example.items() if role_of(n, a) == "mask" and a.shape == samples.shape]
+    return Waveform(name, shape, rate or SAMPLE_RATE, chunk, context, lengths, masks)
 
 
 def _recording(request: Request, sample_rate: int) -> Audio:
@@ -259,12 +211,3 @@ def _recording(request: Request, sample_rate: int) -> Audio:
     if not audio.any():
         raise AudioError("The recording is empty or silent. Give one that holds speech.")
     return audio
-
-
-def _no_waveform(model: onnx.ModelProto, names: list[str], state: Mapping[str, str]) -> str:
-    if names:
-        return f"One recording cannot feed {names}, which all look like waveforms."
-    inputs = [
-        f"{name!r} ({spec})" for name, spec in input_specs(model).items() if name not in state
-    ]
-    return f"No input takes a waveform: the model wants {', '.join(inputs[:6]) or 'nothing'}."

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from audionnx.core.audio import Audio, split_chunks
-from audionnx.core.inputs import is_count
+from audionnx.core.inputs import role_of, time_axes
 from audionnx.core.signature import Arrays, TensorSpec, input_specs
 
 SECONDS, CALLS = 6, 200  # the most of a recording that is checked
@@ -58,34 +58,26 @@ class Waveform:
 
     def __str__(self) -> str:
         pieces = "whole" if self.chunk is None else f"in chunks of {self.chunk} samples"
-        context = f", each after {self.context} samples of context" * bool(self.context)
+        context = f", each after {self.context} samples of context" if self.context else ""
         return f"goes to {self.input!r} at {self.sample_rate} Hz, {pieces}{context}"
 
 
 def waveform_inputs(model: onnx.ModelProto, example: Arrays, may_be_short: bool) -> list[str]:
     """The inputs in `example` that look like one channel of samples between -1 and 1."""
     found, specs = [], input_specs(model, optional=True)
+    # A lone `hidden` that no output refills is no state.
+    signals = {n: a for n, a in example.items() if role_of(n, a) in ("signal", "state")}
     # Beside frames of features, a fixed row of numbers describes the speaker or the style.
-    has_frames = any(
-        isinstance(array, np.ndarray)
-        and array.dtype.kind == "f"
-        and array.ndim > 2
-        and not all(isinstance(size, int) for size in (specs[name].shape or ())[1:])
-        for name, array in example.items()
-    )
-    for name, array in example.items():
-        spec = specs[name]
-        if not isinstance(array, np.ndarray) or is_mask(name) or _EMBEDDING.search(name):
-            continue
+    has_frames = any(a.ndim > 2 and time_axes(model, specs[n]) for n, a in signals.items())
+    for name, array in signals.items():
         is_one_row = array.size == max(array.shape, default=0) >= LEAST_SAMPLES
-        if not is_one_row or not (array.dtype.kind == "f" or array.dtype == np.int16):
+        if not is_one_row or _EMBEDDING.search(name):
             continue
         is_in_range = array.dtype == np.int16 or np.abs(array).max() < 2
-        size = fixed_length(spec, array)
-        if size and has_frames:
-            continue
+        size = fixed_length(specs[name], array)
         # The bins of a spectrum come in odd numbers, such as 257.
-        if is_in_range and (size is None or size >= LEAST_CLIP or (may_be_short and size % 2 == 0)):
+        is_a_chunk = size and (size >= LEAST_CLIP or (may_be_short and size % 2 == 0))
+        if is_in_range and (size is None or (is_a_chunk and not has_frames)):
             found.append(name)
     return found
 
@@ -93,18 +85,6 @@ def waveform_inputs(model: onnx.ModelProto, example: Arrays, may_be_short: bool)
 def fixed_length(spec: TensorSpec, example: np.ndarray) -> int | None:
     size = spec.shape[int(np.argmax(example.shape))] if spec.shape else None
     return size if isinstance(size, int) else None
-
-
-def is_mask(name: str) -> bool:
-    return "mask" in name.lower() and "pad" not in name.lower()
-
-
-def followers(example: Arrays, name: str) -> tuple[list[str], list[str]]:
-    """The inputs that hold the length of the input `name`, and those that mask it."""
-    samples = example[name]
-    lengths = [n for n, a in example.items() if is_count(n, a) and (a == samples.size).all()]
-    masks = [n for n, a in example.items() if is_mask(n) and np.shape(a) == samples.shape]
-    return lengths, masks
 
 
 def context_in(chunks: Sequence[np.ndarray]) -> int | None:
