@@ -99,4 +99,4 @@ def test_tract_gets_a_tied_embedding_transposed_once():
     stream = ax.Stream(model, "tract")
     stream.step({"ids": [4, 5], "old": [False]})
     assert ax.snr(words[4:7] @ words.T, stream.step({"ids": [6], "old": [True]})["y"]) > 100
-    assert "Transpose" not in {node.op_type for node in stream._runner.model.graph.node}
+    assert "Transpose" not in {node.op_type for node in stream._runners[1].model.graph.node}

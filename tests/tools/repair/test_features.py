@@ -164,3 +164,11 @@ def test_another_length_or_mask_is_asked_for(other, audio):
         result = ax.repair(model, "onnxruntime", values={name: [7]}, **arguments)
         outputs = ax.run(result.model, {"audio": audio[None]})
         assert result.verified and [outputs["x_lens_out"], outputs["cache_len_out"]] == [198, 7]
+
+
+def test_with_no_front_end_a_recording_is_never_verified(audio, tmp_path, capsys):
+    onnx.save(with_inputs(["int64[b] x_lens"]), tmp_path / "a.onnx")
+    soundfile.write(wav := tmp_path / "a.wav", audio, 16000)
+    assert repair(tmp_path / "a.onnx", "tract", tmp_path / "out", "--audio", wav) == 3
+    assert "loads and matches on made-up" in " ".join(capsys.readouterr().out.split())
+    assert "No input takes a recording" in script(tmp_path / "out", wav, tmp_path / "y.npz").stderr
