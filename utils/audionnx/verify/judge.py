@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
+import numpy as np
 import onnx
 
 from audionnx.core.errors import InputError
@@ -149,7 +150,7 @@ class Judge:
         for kind, trials in self._variations.kinds(candidate, self._chosen):
             if kind not in self._chosen:
                 self._chosen[kind] = self._first_telling(trials)
-            if (trial := self._chosen[kind]) and _takes(candidate, trial):
+            if (trial := self._chosen[kind]) and _takes(candidate, trial, self.trial):
                 yield trial
 
     def _first_telling(self, trials: Iterable[Trial]) -> Trial | None:
@@ -256,9 +257,12 @@ class Judge:
         ]
 
 
-def _takes(model: onnx.ModelProto, trial: Trial) -> bool:
-    """A version with its shapes fixed is not asked to take another length."""
+def _takes(model: onnx.ModelProto, trial: Trial, given: Trial) -> bool:
+    """A version with its shapes fixed is not asked to take another length, or another value."""
     specs = input_specs(model, optional=True)
+    for name in (trial.calls[0].keys() & given.calls[0].keys()) - specs.keys():
+        if not np.array_equal(trial.calls[0][name], given.calls[0][name]):
+            return False
     try:
         for name in specs.keys() & trial.calls[0].keys():
             specs[name].accept(trial.calls[0][name])
