@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -178,9 +179,13 @@ def _versions(original: onnx.ModelProto, target: str, is_run: bool) -> Iterator[
         yield (version := _then(version, fold_constants, _sweep(first_rules)))
         version = _then(version, *for_tract)
     yield (version := _then(version, _sweep(later_rules)))
-    for base in (plain, version):
-        for last_resort in rules_for(target, "last"):
-            yield _then(base, _sweep([last_resort]))
+    last_rules = rules_for(target, "last")
+    for rule in last_rules:
+        if not rule.edit_model:  # a model may need several of these
+            yield (version := _then(version, _sweep([rule])))
+    for base, rule in itertools.product([plain, version], last_rules):
+        if rule.edit_model:
+            yield _then(base, _sweep([rule]))
 
 
 def _tensorflow_rules() -> list[Rule]:

@@ -1,9 +1,12 @@
 """Rules that keep dynamic lengths within reach of tract's symbolic shapes. See notebook 08."""
 
+from fractions import Fraction
+
+import numpy as np
 import onnx_ir as ir
 
 from audionnx.core.nodes import attribute, constant, inputs, operator
-from audionnx.graph.builder import INT32, INT64, Builder, Declined
+from audionnx.graph.builder import FLOAT, INT32, INT64, Builder, Declined
 from audionnx.graph.sizes import Formula, Size, depends_on_data, formula
 from audionnx.tools.rewrite.rule import TRACT, Replacement, rule
 
@@ -145,6 +148,87 @@ def slice_from_end(op: Builder, node: ir.Node) -> Replacement:
     if clamped == first.tolist():
         return None
     return op.copy(node, [x, op.cast(op.vector(clamped), starts.dtype), *node.inputs[2:]])
+
+
+@rule("Resize", later=[TRACT])
+def fractional_resize(op: Builder, node: ir.Node) -> Replacement:
+    """A Resize of a dynamic axis by a fraction becomes Gathers.
+
+    tract resizes a dynamic axis only by a whole number.
+
+        before: Resize<mode="linear">(x, scales=[1, 1, 1/300])
+        after:  a mix of Gather(x, floor(places)) and Gather(x, floor(places) + 1)
+    """
+    x, _, given, _ = inputs(node, 4)
+    scales = constant(given)
+    if scales is None or np.count_nonzero(scales != 1) != 1 or "axes" in node.attributes:
+        return None
+    axis = int(np.argmax(scales != 1))
+    scale, length = scales[axis], op.shape(x)[axis]
+    if scale.is_integer() or isinstance(length, int):
+        return None
+    ratio = Fraction(float(scale)).limit_denominator(1000)
+    mode = attribute(node, "mode", "nearest")
+    places_by = attribute(node, "coordinate_transformation_mode", "half_pixel")
+    is_floor = attribute(node, "nearest_mode") == "floor"
+    if np.float32(ratio) != scale or attribute(node, "antialias"):
+        raise Declined("its scale is no simple fraction, or it filters")
+    if places_by not in ("asymmetric", "half_pixel") or not (mode == "linear" or is_floor):
+        raise Declined("it places its samples in an unusual way")
+
+    count = formula("Div", formula("Mul", length, ratio.numerator), ratio.denominator)
+    shift = 0.5 if places_by == "half_pixel" else 0.0
+    places = op.Sub(op.Div(op.Add(op.count_to(count, FLOAT), shift), scale), shift)
+    last = op.cast(op.scalar(formula("Sub", length, 1)), FLOAT)
+    places = op.Min(op.Relu(places), last)
+    below = op.Floor(places)
+    result = op.Gather(x, op.cast(below, INT32), axis=axis)
+    if mode == "nearest":
+        return result
+    above = op.Gather(x, op.cast(op.Min(op.Add(below, 1), last), INT32), axis=axis)
+    share = op.cast(op.Sub(places, below), x.dtype)
+    if later_axes := list(range(1, op.rank(x) - axis)):
+        share = op.Unsqueeze(share, later_axes)
+    return op.Add(result, op.Mul(op.Sub(above, result), share))
+
+
+@rule("Concat", last=[TRACT])
+def equal_lengths(op: Builder, node: ir.Node) -> Replacement:
+    """Tensors that are joined side by side take their length from the first.
+
+    tract must prove that the lengths are equal, and cannot see that (2n + 1) / 2 is n.
+
+        before: Concat<axis=1>(a[1, C, n], b[1, 1, (2n + 1) / 2])
+        after:  Concat<axis=1>(a, Gather(b, Range(n)))
+    """
+    first, *others = inputs(node, len(node.inputs))
+    joined = attribute(node, "axis") % op.rank(first)
+    for axis, length in enumerate(op.shape(first)):
+        if axis != joined and not isinstance(length, int):
+            others = [op.Gather(other, op.count_to(length), axis=axis) for other in others]
+    return op.copy(node, [first, *others]) if op.nodes else None
+
+
+@rule("Slice", last=[TRACT])
+def slice_past_end(op: Builder, node: ir.Node) -> Replacement:
+    """A Slice of a fixed axis up to a dynamic length stops at the end of that axis.
+
+    The standard cuts such a Slice short, and tract fails on it.
+
+        before: Slice(x[20], 0, length)
+        after:  Slice(x[20], 0, Min(length, 20))
+    """
+    x, _, ends, axes, steps = inputs(node, 5)
+    if ends is None or ends.shape != (1,) or constant(ends) is not None:
+        return None
+    if steps and constant(steps) != 1:
+        return None
+    (end,) = op.sizes(ends, "end")
+    length = op.shape(x)[op.constant(axes, "axis").item() if axes else 0]
+    if not isinstance(length, int):
+        return None
+    clamped = op.cast(op.vector([formula("Min", end, length)]), ends.dtype)
+    return op.copy(node, [*node.inputs[:2], clamped, *node.inputs[3:]])
 
 
 # The positions of the inputs that decide an operator's output shape.
