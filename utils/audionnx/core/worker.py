@@ -141,7 +141,7 @@ def serve(parent: int) -> None:
     # Runtimes print to standard output, so replies get a private copy of it.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
+    threading.Thread(target=exit_with_parent, args=(parent,), daemon=True).start()
     adapter: Any = None
 
     def answer(request: str, *arguments: Any) -> Any:
@@ -154,7 +154,7 @@ def serve(parent: int) -> None:
         if request == "close":
             return None
         runtime, job, memory_limit = arguments
-        _limit_memory(memory_limit)
+        limit_memory(memory_limit)
         if runtime in RUNTIMES:
             require(runtime, runtime)  # importing is no part of the load time
         start = time.perf_counter()
@@ -180,7 +180,7 @@ def timed_runs(adapter: Any, feeds: Any, repeats: int) -> tuple[Any, list[float]
     return outputs, seconds
 
 
-def _limit_memory(limit: int | None) -> None:
+def limit_memory(limit: int | None) -> None:
     """Make a runaway allocation fail here, before the system has to kill something."""
     if sys.platform == "win32":
         return
@@ -192,7 +192,7 @@ def _limit_memory(limit: int | None) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
 
 
-def _exit_with_parent(pid: int) -> None:
+def exit_with_parent(pid: int) -> None:
     """A hung runtime must not outlive a kernel that was restarted.
 
     `os.getppid` cannot tell: on Windows it never changes, and in a venv it names a launcher.

@@ -1,0 +1,241 @@
+"""Watch a trace for the two things that it forgets: Python's branches, and Python's numbers.
+
+While tracing, a size is a tensor too. So every `if` on a size or a value calls `Tensor.__bool__`,
+and every number that leaves the trace does so through `int()`, `.item()` or one of their kin.
+"""
+
+import contextlib
+import functools
+import linecache
+import math
+import os
+import sys
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_PLUMBING = (_TORCH + "overrides.py", _TORCH + "_tensor.py", os.path.dirname(__file__) + os.sep)
+_LIBRARIES = (_TORCH, *_PLUMBING, "<frozen", "<eval", contextlib.__file__)
+COMPARISONS = {"eq", "ne", "gt", "ge", "lt", "le"}
+_DIVISIONS = {"remainder", "mod", "fmod", "floordiv", "floor_divide", "div", "truediv"}
+_EXITS = {"int", "float", "index", "item", "tolist", "numpy", "array"}
+# Their results say nothing of a finite input's values.
+_BLIND = {"shape", "size", "numel", "isnan", "isinf", "isfinite", "zeros_like", "ones_like"}
+_BLIND |= {"new_zeros", "new_ones"}
+_namespaces: dict[int, dict[str, Any]] = {}  # the globals of the user's files, as they are met
+
+
+class Site(NamedTuple):
+    """One instruction of the user's code."""
+
+    file: str
+    function: str
+    line: int
+    offset: int
+
+    @classmethod
+    def of(cls, frame: FrameType, line: int | None = None) -> "Site | None":
+        code = frame.f_code
+        # Not f_lasti itself, which moves when Python specialises a call.
+        offset = _column(code, frame.f_lasti)
+        return cls.named(code.co_filename, code.co_qualname, line or frame.f_lineno, offset)
+
+    @classmethod
+    def named(cls, file: str, function: str, line: int, offset: int = 0) -> "Site | None":
+        """None if the code is not the user's."""
+        return None if file.startswith(_LIBRARIES) else cls(file, function, line, offset)
+
+    def __str__(self) -> str:
+        file = Path(self.file)
+        where = "" if file.stem.isdigit() else f" of {file.name}"  # a cell has only a number
+        source = linecache.getline(self.file, self.line).strip()
+        return f"{self.function}, line {self.line}{where}" + (f" (`{source}`)" if source else "")
+
+
+@dataclass
+class Record:
+    """What one trace met. `sums` has the operands of each comparison and division of a size."""
+
+    path: list[tuple[Site, bool]] = field(default_factory=list)
+    on_values: set[Site] = field(default_factory=set)
+    compared_at: dict[Site, Site] = field(default_factory=dict)
+    sums: dict[tuple[Site, str, int], tuple[float, float]] = field(default_factory=dict)
+    kept: dict[Site, list[int]] = field(default_factory=dict)
+    lost: dict[Site, list[int]] = field(default_factory=dict)
+
+
+class Watch(TorchFunctionMode):
+    """Numbers stay tensors at the sites in `keep` (None is all). The branch `flip` is inverted."""
+
+    def __init__(self, keep: Container[Site] | None, flip: Site | None = None) -> None:
+        super().__init__()
+        self.keep, self.flip, self.record = keep, flip, Record()
+        self.conditions: list[torch.Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, site = name_of(func), _caller()
+        args, kwargs = pytree.tree_map_only(_Builtin, lambda one: one.real, (args, kwargs or {}))
+        tensors = [x for x in pytree.tree_leaves((args, kwargs)) if torch.is_tensor(x)]
+        of_values = any(hasattr(x, "of_values") for x in tensors)
+        if site and name in ("bool", "is_nonzero") and func is not torch.Tensor.bool:
+            return self._branch(site, args[0])
+        if site and name == "item" and self._keeps(site, args[0]):
+            return mark(args[0].reshape(()), of_values)
+        if site and name in _EXITS and func not in (torch.Tensor.int, torch.Tensor.float):
+            self.record.lost.setdefault(site, []).append(_digest(args[0]))
+        if site and name in ("split", "split_with_sizes") and isinstance(args[1], int):
+            axis = args[2] if len(args) > 2 else kwargs.get("dim", 0)
+            self._note(site, "div", (args[0].shape[axis], args[1]))
+        is_size = len(args) == 2 and not of_values and all(map(_is_scalar, args))
+        if site and is_size and name in COMPARISONS | _DIVISIONS:
+            self._note(site, name, args)
+        result = func(*_as_python_would(name, args, is_size and site is not None), **kwargs)
+        if is_size and name in COMPARISONS and torch.is_tensor(result):
+            result.compared_at = site  # type: ignore[attr-defined]
+        mark(args[0] if name == "setitem" else result, of_values and name not in _BLIND)
+        return result
+
+    def _branch(self, site: Site, condition: Any) -> bool:
+        taken = bool(condition) != (site == self.flip)
+        self.record.path.append((site, taken))
+        self.conditions.append(condition)
+        if hasattr(condition, "of_values"):
+            self.record.on_values.add(site)
+        if hasattr(condition, "compared_at"):
+            self.record.compared_at[site] = condition.compared_at
+        return taken
+
+    def _note(self, site: Site, name: str, operands: Any) -> None:
+        count = sum(key[0] == site for key in self.record.sums)
+        self.record.sums[site, name, count] = float(operands[0]), float(operands[1])
+
+    def _keeps(self, site: Site | None, value: Any, as_length: bool = False) -> bool:
+        if not site or not torch.is_tensor(value) or not (self.keep is None or site in self.keep):
+            return False
+        with torch._C.DisableTorchFunction():
+            self.record.kept.setdefault(site, []).append(
+                len(value) if as_length else _digest(value)
+            )
+        return True
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Python demands a real number of `__int__`, so the name `int` itself has to change."""
+
+        def either(plain: Any, traced: Callable[[Any], Any]) -> Any:
+            def convert(*args: Any, **kwargs: Any) -> Any:
+                is_kept = (
+                    len(args) == 1 and not kwargs and self._keeps(_caller(), args[0], plain is len)
+                )
+                return traced(args[0]) if is_kept else plain(*args, **kwargs)
+
+            return convert
+
+        def to_float(x: Any) -> Any:
+            return (x if x.is_floating_point() else x.double()).reshape(())
+
+        def whole(name: str, plain: Any) -> Any:
+            def traced(x: Any) -> Any:
+                return getattr(x, name)().long() if x.is_floating_point() else x
+
+            return either(lambda x, *digits: plain(float(x), *digits), traced)
+
+        shadows = {
+            "int": _Builtin(int, either(int, lambda x: x.long().reshape(()))),
+            "float": _Builtin(float, either(float, to_float)),
+            "len": either(len, lambda x: x.shape[0]),
+        }
+        rounding = {"ceil": math.ceil, "floor": math.floor, "round": round}
+        methods = {f"__{name}__": whole(name, plain) for name, plain in rounding.items()}
+        functions = {
+            name: either(getattr(math, name), lambda x, name=name: getattr(to_float(x), name)())
+            for name in ("sqrt", "log", "log2", "log10", "exp")
+        }
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(patch.multiple(torch.Tensor, create=True, **methods))
+            stack.enter_context(patch.multiple(math, **functions))
+            for namespace in _namespaces.values():
+                for name in shadows.keys() - namespace.keys():
+                    namespace[name] = shadows[name]
+                    stack.callback(namespace.pop, name)
+            with self:
+                yield
+
+
+class _Builtin:
+    """Stands in for `int` or `float`, also in `isinstance` and as a dtype."""
+
+    def __init__(self, real: type, convert: Callable[..., Any]) -> None:
+        self.real, self._convert, self.dtype = real, convert, np.dtype(real)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._convert(*args, **kwargs)
+
+    def __instancecheck__(self, value: Any) -> bool:
+        return isinstance(value, self.real)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.real
+
+    def __hash__(self) -> int:
+        return hash(self.real)
+
+
+def name_of(func: Any) -> str:
+    """`mul` for `torch.mul` and `Tensor.__mul__` alike, and `shape` for that property."""
+    name = getattr(func, "__name__", "")
+    return (func.__self__.__name__ if name == "__get__" else name).strip("_")
+
+
+def mark(result: Any, of_values: bool = True) -> Any:
+    """Note that these tensors depend on the inputs' values, and not only on their sizes."""
+    for tensor in filter(torch.is_tensor, pytree.tree_leaves(result) if of_values else ()):
+        tensor.of_values = True
+    return result
+
+
+def _as_python_would(name: str, args: Any, is_size: bool) -> Any:
+    """Python divides sizes in 64 bits. The tracer would use 32, and round a long one wrongly."""
+    has_a_fraction = name in ("div", "truediv") or any(isinstance(x, float) for x in args)
+    if is_size and has_a_fraction and torch.is_tensor(args[0]) and args[0].dtype == torch.int64:
+        return args[0].double(), args[1]
+    tensors = [x for x in args if torch.is_tensor(x)]
+    if any(x.ndim and x.dtype != torch.float64 for x in tensors):  # but the audio stays in 32
+        wide = {id(x) for x in tensors if not x.ndim and x.dtype == torch.float64}
+        return [x.float() if id(x) in wide else x for x in args]
+    return args
+
+
+def _is_scalar(value: Any) -> bool:
+    if torch.is_tensor(value):
+        return value.ndim == 0 and not value.is_complex()
+    return isinstance(value, int | float)
+
+
+def _digest(tensor: torch.Tensor) -> int:
+    return hash(tensor.numpy(force=True).tobytes())
+
+
+@functools.cache
+def _column(code: CodeType, offset: int) -> int:
+    *_, start, end = list(code.co_positions())[offset // 2]
+    return 1000 * (start or 0) + (end or 0)
+
+
+def _caller() -> Site | None:
+    """The user's line that made this call. None if PyTorch made it."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_PLUMBING):
+        frame = frame.f_back
+    if site := Site.of(frame):
+        _namespaces[id(frame.f_globals)] = frame.f_globals
+    return site
