@@ -136,7 +136,7 @@ def test_bad_arguments(audio):
     features = kaldi(audio)
     for arguments, message in [
         ((features, audio * 0, "kaldi"), "silent"),
-        ((features, audio, "nemo"), "'whisper' or 'kaldi'"),
+        ((features, audio, "nemo"), "'whisper', 'kaldi'"),
         ((features.ravel(), audio, "kaldi"), "axis of bins"),
         ((np.stack([features] * 2), audio, "kaldi"), "one recording"),
     ]:

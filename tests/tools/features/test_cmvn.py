@@ -61,6 +61,16 @@ def test_every_form_gives_the_same_statistics(form, tmp_path):
         load_cmvn(tmp_path / "cmvn", 80)
 
 
+def test_numbers_that_repeat_for_stacked_frames_count_once(tmp_path):
+    stacked = FUNASR
+    for numbers in (-MEAN, 1 / DEVIATION):
+        stacked = stacked.replace(words(numbers), words(np.tile(numbers, 7)))
+    (tmp_path / "am.mvn").write_text(stacked)
+    np.testing.assert_allclose(load_cmvn(tmp_path / "am.mvn", 40), [MEAN, 1 / DEVIATION], 1e-4)
+    with pytest.raises(ax.InputError, match="280 means"):
+        load_cmvn(tmp_path / "am.mvn", 20)
+
+
 @pytest.mark.parametrize("form", BAD)
 def test_a_damaged_file_is_refused(form, tmp_path):
     (tmp_path / "cmvn").write_bytes(BAD[form])

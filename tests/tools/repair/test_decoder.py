@@ -99,4 +99,22 @@ def test_tract_gets_a_tied_embedding_transposed_once():
     stream = ax.Stream(model, "tract")
     stream.step({"ids": [4, 5], "old": [False]})
     assert ax.snr(words[4:7] @ words.T, stream.step({"ids": [6], "old": [True]})["y"]) > 100
-    assert "Transpose" not in {node.op_type for node in stream._runners[1].model.graph.node}
+    assert "Transpose" not in {node.op_type for node in stream._runners[1].session.model.graph.node}
+
+
+@pytest.mark.parametrize("empty", ["float[0]", "float[0, 0]"])
+def test_a_cache_that_only_the_first_step_fills_is_kept(empty):
+    model = parse(f"""g (float[1, 1] x, float[1, s] memory, float[1, p] past,
+        float[1, s] past_cross,
+        bool[1] old) => (float[1, 1] y, float[1, n] present, float[] present_cross) {{
+        y, present, present_cross = If(old) <
+            then_branch = a () => (float[1, 1] y1, float[1, n] both, {empty} none) {{
+                both = Concat <axis = 1> (past, x)  none = Constant <value = {empty} {{}}> ()
+                all1 = Concat <axis = 1> (both, past_cross)  y1 = ReduceSum(all1) }},
+            else_branch = b () => (float[1, 1] y0, float[1, 1] same, float[1, s] made) {{
+                same = Identity(x)  made = Neg(memory)
+                all0 = Concat <axis = 1> (same, made)  y0 = ReduceSum(all0) }}> }}""")
+    state = {"past": "present", "past_cross": "present_cross"}
+    result = ax.repair(model, "tract", {"x": [[1.0]], "memory": [[10.0, 20.0]]}, state=state)
+    assert result.verified, result
+    assert [step["y"].item() for step in result.script.expected] == [-29, -28, -27, -26]

@@ -53,7 +53,7 @@ def _is_placeholder(made: np.ndarray, fed: np.ndarray | None) -> bool:
     """What a merged decoder returns for a cache to keep. One that runs empty changes one axis."""
     if getattr(made, "size", 1) or fed is None or not fed.size:
         return False
-    return sum(old != new for old, new in zip(fed.shape, made.shape, strict=False)) > 1
+    return made.ndim != fed.ndim or np.count_nonzero(np.subtract(made.shape, fed.shape)) > 1
 
 
 @dataclass(frozen=True, eq=False)

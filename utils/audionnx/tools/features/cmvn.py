@@ -20,18 +20,23 @@ def load_cmvn(path: PathLike, bins: int) -> tuple[np.ndarray, np.ndarray]:
     try:
         with np.errstate(all="ignore"):
             mean, scale = _parsed(path.read_bytes())
-        if mean.ndim != 1 or mean.shape != scale.shape or not np.isfinite([mean, scale]).all():
+        if (
+            mean.ndim != 1
+            or not mean.size
+            or mean.shape != scale.shape
+            or not np.isfinite([mean, scale]).all()
+        ):
             raise ValueError("it has no finite mean and variance for each bin")
     except (ValueError, KeyError, TypeError, RecursionError, struct.error) as error:
         problem = f"Cannot read {path.name} as CMVN: {type(error).__name__}: {error!s:.100}."
         raise InputError(problem, advice=_FORMATS) from error
-    if len(mean) != bins:
+    # FunASR repeats each number for every frame that it stacks.
+    if len(mean) % bins or any((np.resize(a[:bins], len(a)) != a).any() for a in (mean, scale)):
         raise InputError(
             f"{path.name} has {len(mean)} means, but the model takes {bins} bins.",
-            advice="Give this model's own file. If frames are stacked first, as FunASR does, make "
-            "the features with the authors' code and pass them as feeds= (--inputs).",
+            advice="Give the file that came with this model.",
         )
-    return mean.astype(np.float32), scale.astype(np.float32)
+    return mean[:bins].astype(np.float32), scale[:bins].astype(np.float32)
 
 
 def _parsed(content: bytes) -> tuple[np.ndarray, np.ndarray]:

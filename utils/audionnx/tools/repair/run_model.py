@@ -161,7 +161,7 @@ def calls_from_arrays(path: Path) -> list[Arrays]:
 
 
 def save(results: list[Arrays], path: Path) -> None:
-    arrays = {}
+    arrays: Arrays = {}
     for name in (name for name in results[0] if name not in STATE.values()):
         chunks = [outputs[name] for outputs in results]
         if IS_DECODER:
