@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import ne
 
 import numpy as np
 import onnx
@@ -53,7 +54,7 @@ def _is_placeholder(made: np.ndarray, fed: np.ndarray | None) -> bool:
     """What a merged decoder returns for a cache to keep. One that runs empty changes one axis."""
     if getattr(made, "size", 1) or fed is None or not fed.size:
         return False
-    return made.ndim != fed.ndim or np.count_nonzero(np.subtract(made.shape, fed.shape)) > 1
+    return made.ndim != fed.ndim or sum(map(ne, made.shape, fed.shape)) > 1
 
 
 @dataclass(frozen=True, eq=False)
