@@ -10,9 +10,9 @@ _TOOLS = {
     "state_if_merged": "audionnx.graph.halves",
     "without_known_faults": "audionnx.tools.rewrite.for_streams",
     "form_that_runs": "audionnx.tools.rewrite.for_streams",
-    "streamline": "audionnx.tools.batching",
-    "batch_over_time": "audionnx.tools.batching",
-    "batch_over_streams": "audionnx.tools.batching",
+    "streamline": "audionnx.tools.batching.transform",
+    "batch_over_time": "audionnx.tools.batching.transform",
+    "batch_over_streams": "audionnx.tools.batching.transform",
 }
 
 

@@ -6,7 +6,6 @@ A Reshape copies nothing, but a runtime spends as long on visiting it as on a sm
 """
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 import onnx
@@ -15,7 +14,7 @@ from onnx_ir.passes import Sequential, common
 
 from audionnx.core.model import editable, quiet_libraries
 from audionnx.core.nodes import attribute, constant, inputs, made_by, operator
-from audionnx.graph.builder import NEWEST, Builder
+from audionnx.graph.builder import Builder
 from audionnx.graph.edit import remove_unused
 
 RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
@@ -29,15 +28,15 @@ def compact(model: onnx.ModelProto) -> onnx.ModelProto:
     if edited.opset_imports.get("", 0) < 13:  # where axes were still attributes
         return model
     for node in edited.graph:
-        if _shape(node.outputs[0]) and all(
-            _shape(v) is not None for v in filter(None, node.inputs)
-        ):
-            if operator(node) in RESHAPES:
-                _merge(node)
-            elif operator(node) in _MOVERS and _gains(node):
-                build = Builder(NEWEST)
-                if moved := _MOVERS[node.op_type](node, build):
-                    _replace(node, build, *moved)
+        if not _shape(node.outputs[0]) or None in map(_shape, filter(None, node.inputs)):
+            continue
+        op = builder_for(node)
+        if operator(node) in RESHAPES:
+            source, shape = _source(node.outputs[0])
+            if source is not node.inputs[0] or shape == _shape(node.outputs[0]):
+                _replace(node, op, source, shape)
+        elif (move := _MOVERS.get(operator(node))) and _gains(node) and (moved := move(node, op)):
+            _replace(node, op, *moved)
     return tidied(edited, common.IdentityEliminationPass())
 
 
@@ -55,6 +54,17 @@ def tidied(model: ir.Model, last_pass: ir.passes.PassBase) -> onnx.ModelProto:
         return ir.to_proto(model)
 
 
+def builder_for(node: ir.Node) -> Builder:
+    assert node.graph is not None
+    return Builder(node.graph.opset_imports[""])
+
+
+def hand_over(old: ir.Value, new: ir.Value) -> None:
+    """`new` takes the name, the type and the readers of `old`."""
+    new.name, new.type, new.shape, old.name = old.name, old.type, old.shape, f"{old.name}.old"
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
 def _shape(value: ir.Value) -> Shape | None:
     is_static = value.shape is not None and value.shape.is_static()
     return value.shape.numpy() if is_static and all(value.shape) else None  # type: ignore[union-attr, arg-type]
@@ -67,12 +77,6 @@ def _source(value: ir.Value) -> tuple[ir.Value, Shape]:
     return value, _shape(value) or ()
 
 
-def _merge(node: ir.Node) -> None:
-    source, shape = _source(node.outputs[0])
-    if source is not node.inputs[0] or shape == _shape(node.outputs[0]):
-        _replace(node, Builder(NEWEST), source, shape)
-
-
 def _gains(node: ir.Node) -> bool:
     """Moving the Reshape after this node must not leave two where there was one."""
     first = node.inputs[0]
@@ -82,16 +86,15 @@ def _gains(node: ir.Node) -> bool:
     return meets_another or len(first.uses()) == 1
 
 
-def _replace(node: ir.Node, build: Builder, value: ir.Value, shape: Shape) -> None:
+def _replace(node: ir.Node, op: Builder, value: ir.Value, shape: Shape) -> None:
     old = node.outputs[0]
     if value.shape is None:
         value.type, value.shape = old.type, ir.Shape(shape)
     wanted = _shape(old)
-    new = build.op("Identity", value) if shape == wanted else build.op("Reshape", value, wanted)
-    new.name, new.type, new.shape, old.name = old.name, old.type, old.shape, f"{old.name}.old"
+    new = op.Identity(value) if shape == wanted else op.Reshape(value, wanted)
     assert node.graph is not None
-    node.graph.insert_before(node, build.nodes)
-    old.replace_all_uses_with(new, replace_graph_outputs=True)
+    node.graph.insert_before(node, op.nodes)
+    hand_over(old, new)
     node.graph.remove(node, safe=True)
 
 
@@ -114,7 +117,7 @@ def _resized(shape: Shape, axis: int, *sizes: int) -> Shape:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
-def _slice(node: ir.Node, build: Builder) -> Moved:
+def _slice(node: ir.Node, op: Builder) -> Moved:
     view, *settings = inputs(node, 5)
     starts, ends, axes = map(constant, settings[:3])
     if starts is None or ends is None or axes is None or axes.size != 1 or settings[3] is not None:
@@ -124,10 +127,10 @@ def _slice(node: ir.Node, build: Builder) -> Moved:
     if not limits:
         return None
     (source, shape), (start, end) = _source(view), limits
-    return build.op("Slice", source, [start], [end], [axis]), _resized(shape, axis, end - start)
+    return op.Slice(source, [start], [end], [axis]), _resized(shape, axis, end - start)
 
 
-def _pad(node: ir.Node, build: Builder) -> Moved:
+def _pad(node: ir.Node, op: Builder) -> Moved:
     view, given, fill, axes = inputs(node, 4)
     if (pads := constant(given)) is None or axes is not None:
         return None
@@ -141,32 +144,27 @@ def _pad(node: ir.Node, build: Builder) -> Moved:
     source, shape = _source(view)
     moved = np.zeros((2, len(shape)), np.int64)
     moved[:, axis] = sides
-    result = build.op("Pad", source, moved.ravel(), *filter(None, [fill]), mode=mode)
+    result = op.Pad(source, moved.ravel(), *filter(None, [fill]), mode=mode)
     return result, _resized(shape, axis, shape[axis] + sum(sides))
 
 
-def _gather(node: ir.Node, build: Builder) -> Moved:
+def _gather(node: ir.Node, op: Builder) -> Moved:
     view, indices = inputs(node, 2)
     axis, found = _matching_axis(view, attribute(node, "axis", 0), [1], exact=True)
     if not found:
         return None
     source, shape = _source(view)
-    return build.op("Gather", source, indices, axis=axis), _resized(shape, axis, *indices.shape)
+    return op.Gather(source, indices, axis=axis), _resized(shape, axis, *indices.shape)
 
 
-def _concat(node: ir.Node, build: Builder) -> Moved:
+def _concat(node: ir.Node, op: Builder) -> Moved:
     views, along = inputs(node, len(node.inputs)), attribute(node, "axis")
     axis, found = _matching_axis(views[0], along, [views[0].shape[along]], exact=False)
     sources, shapes = zip(*map(_source, views), strict=True)
     if not found or len({(len(shape), _resized(shape, axis)) for shape in shapes}) > 1:
         return None
     size = sum(shape[axis] for shape in shapes)
-    return build.op("Concat", *sources, axis=axis), _resized(shapes[0], axis, size)
+    return op.Concat(*sources, axis=axis), _resized(shapes[0], axis, size)
 
 
-_MOVERS: dict[str, Callable[[ir.Node, Builder], Moved]] = {
-    "Concat": _concat,
-    "Gather": _gather,
-    "Pad": _pad,
-    "Slice": _slice,
-}
+_MOVERS = {"Concat": _concat, "Gather": _gather, "Pad": _pad, "Slice": _slice}

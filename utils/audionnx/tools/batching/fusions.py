@@ -14,7 +14,9 @@ import numpy as np
 import onnx_ir as ir
 
 from audionnx.core.nodes import attribute, constant, inputs, made_by, operator
-from audionnx.graph.builder import NEWEST, Builder
+from audionnx.graph.builder import Builder
+from audionnx.graph.compact import builder_for, hand_over
+from audionnx.graph.window import windows_of
 
 MAX_FRAMES = 32
 
@@ -29,27 +31,27 @@ def _to_gemm(conv: ir.Node) -> bool:
     kernel = constant(weight)
     if kernel is None or kernel.ndim != 3 or x.shape is None or x.shape.is_dynamic(2):
         return False
-    if attribute(conv, "group", 1) != 1 or attribute(conv, "auto_pad", "").startswith("SAME"):
+    (window,) = windows_of(conv, kernel.shape[2:])
+    if attribute(conv, "group", 1) != 1 or window.is_same:
         return False
-    (stride,), (dilation,) = attribute(conv, "strides", [1]), attribute(conv, "dilations", [1])
-    before, after = attribute(conv, "pads", [0, 0])
-    length, taps = x.shape[2], np.arange(kernel.shape[2]) * dilation
-    positions = np.arange(-before, length + after - taps[-1], stride)[:, None] + taps
+    length = x.shape[2]
+    starts = np.arange(-window.before, length + window.after - window.span + 1, window.stride)
+    positions = starts[:, None] + np.arange(window.taps) * window.dilation
     inside = (positions >= 0) & (positions < length)
     if len(positions) > MAX_FRAMES or not inside.any():
         return False
     useful = inside.any(axis=0)
     matrix = kernel[:, :, useful].T.reshape(-1, len(kernel))  # [taps * channels, outputs]
 
-    build = Builder(NEWEST)
-    frames = build.op("Transpose", x, perm=[0, 2, 1])
+    op = builder_for(conv)
+    frames = op.Transpose(x, perm=[0, 2, 1])
     if not inside[:, useful].all():  # one frame of zeros stands for all the padding
-        frames = build.op("Pad", frames, [0, 0, 0, 0, 1, 0])
-    windows = build.op("Gather", frames, np.where(inside, positions, length)[:, useful], axis=1)
-    rows = build.op("Reshape", windows, [-1, len(matrix)])
-    product = build.op("Gemm", rows, matrix, *filter(None, [bias]))
-    frames = build.op("Reshape", product, [-1, len(positions), len(kernel)])
-    _replace(conv.outputs, [build.op("Transpose", frames, perm=[0, 2, 1])], build)
+        frames = op.Pad(frames, [0, 0, 0, 0, 1, 0])
+    windows = op.Gather(frames, np.where(inside, positions, length)[:, useful], axis=1)
+    rows = op.Reshape(windows, [-1, len(matrix)])
+    product = op.Gemm(rows, matrix, *filter(None, [bias]))
+    frames = op.Reshape(product, [-1, len(positions), len(kernel)])
+    _replace(conv.outputs, [op.Transpose(frames, perm=[0, 2, 1])], op)
     return True
 
 
@@ -94,20 +96,19 @@ def _to_lstm(gates: list[ir.Value], old_cell: ir.Value, hidden: ir.Value, cell: 
     if len(terms) != 2 or terms[0][0].shape != shape:
         return False
     (old_hidden, recurrent), (x, forward) = terms
-    build = Builder(NEWEST)
-    steps, *state = (build.op("Unsqueeze", value, [0]) for value in (x, old_hidden, old_cell))
+    op = builder_for(split)
+    steps, *state = (op.Unsqueeze(value, [0]) for value in (x, old_hidden, old_cell))
     weights = forward[None, order], recurrent[None, order], np.pad(bias[order], (0, 4 * size))[None]
-    _, *last = build.multi("LSTM", [steps, *weights, None, *state], {"hidden_size": size}, 3)
-    _replace([hidden, cell], [build.op("Squeeze", value, [0]) for value in last], build)
+    _, *last = op.multi("LSTM", [steps, *weights, None, *state], {"hidden_size": size}, 3)
+    _replace([hidden, cell], [op.Squeeze(value, [0]) for value in last], op)
     return True
 
 
-def _replace(olds: Sequence[ir.Value], news: Sequence[ir.Value], build: Builder) -> None:
+def _replace(olds: Sequence[ir.Value], news: Sequence[ir.Value], op: Builder) -> None:
     graph: Any = olds[0].graph
-    graph.extend(build.nodes)
+    graph.extend(op.nodes)
     for old, new in zip(olds, news, strict=True):
-        new.name, new.type, new.shape, old.name = old.name, old.type, old.shape, f"{old.name}.old"
-        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        hand_over(old, new)
     graph.sort()
 
 

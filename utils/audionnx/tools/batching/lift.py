@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from audionnx.core.errors import InputError
 from audionnx.core.nodes import ELEMENTWISE, RECURRENT
-from audionnx.graph.builder import NEWEST
+from audionnx.graph.builder import Builder
 from audionnx.tools.batching.numbering import Trace
-from audionnx.tools.batching.store import RowBuilder, Rows, Store
+from audionnx.tools.batching.store import Rows, Store
 
 # These already treat their first axis as a batch.
 BATCHED = frozenset(
@@ -28,13 +28,22 @@ DEFAULT_AXIS = {
 }
 
 
+class _NewGraph(Builder):
+    """The old graph is left behind, so each weight that a new node reads is copied out of it."""
+
+    def value(self, content: Any, dtype: ir.DataType | None = None) -> Any:
+        if isinstance(content, ir.Value) and content.const_value is not None:
+            return super().value(content.const_value.numpy())
+        return super().value(content, dtype)
+
+
 class Lifter:
     """Emits the many-chunk form of nodes whose inputs are all in `store`."""
 
     def __init__(self, trace: Trace, is_long: bool) -> None:
         self.trace, self.ids = trace, trace.ids
-        self.build = RowBuilder(NEWEST)
-        self.store = Store(self.build, trace.count, is_long=is_long)
+        self.op = _NewGraph(trace.model.opset_imports[""])
+        self.store = Store(self.op, trace.count, is_long=is_long)
 
     def lift(self, node: ir.Node) -> None:
         if not self._lift_directly(node):
@@ -51,23 +60,22 @@ class Lifter:
 
         `carried` holds (state input, its next value, its first value). Returns the last states.
         """
-        body = RowBuilder(NEWEST)
+        body = _NewGraph(self.op.opset)
         entering = [given for given, _, _ in carried] + list(inputs)
         inner = {value: ir.Value(type=value.type, shape=value.shape) for value in entering}
         body_inputs = list(inner.values())
         for node in nodes:
             arguments = [inner.get(value, value) for value in node.inputs]  # type: ignore[arg-type]
-            made = body.multi(node.op_type, arguments, node.attributes, len(node.outputs))
-            inner.update(zip(node.outputs, made, strict=True))
+            inner.update(zip(node.outputs, body.copy(node, arguments), strict=True))
         body_outputs = []
         for value in [following for _, following, _ in carried] + list(outputs):
-            body_outputs.append(body.op("Identity", inner.get(value, value)))
+            body_outputs.append(body.Identity(inner.get(value, value)))
             body_outputs[-1].type, body_outputs[-1].shape = value.type, value.shape
         graph = ir.Graph(body_inputs, body_outputs, nodes=body.nodes, name="one_chunk")
         firsts = [first for *_, first in carried]
         scanned = [self.store.take(self.ids[v]) for v in inputs]
         settings = {"body": graph, "num_scan_inputs": len(inputs)}
-        results = self.build.multi("Scan", firsts + scanned, settings, len(body_outputs))
+        results = self.op.multi("Scan", firsts + scanned, settings, len(body_outputs))
         for value, result in zip(outputs, results[len(carried) :], strict=True):
             self._place(value, result)
         return results[: len(carried)]
@@ -104,7 +112,7 @@ class Lifter:
         if not ids.ndim:
             return False
         x = self.store.take(ids, (-1, *ids.shape[has_batch:]))
-        self._place(node.outputs[0], self.build.op(kind, x, *rest, **settings), merged=has_batch)
+        self._place(node.outputs[0], self.op.op(kind, x, *rest, **settings), merged=has_batch)
         return True
 
     def _place(self, value: ir.Value, result: ir.Value, merged: bool = False) -> None:
@@ -123,11 +131,11 @@ class Lifter:
         if shape is None or shape[-1] < 16 or any(array.size > 1 for array in constants.values()):
             shape = (-1, made.size)
         inputs: dict[ir.Value | None, Any] = {None: None}
-        inputs |= {value: self.build.reshape(found, shape) for value, found in rows.items()}
+        inputs |= {value: found.reshaped(self.op, shape) for value, found in rows.items()}
         for value, array in constants.items():
             spread = np.broadcast_to(array, made.shape).ravel()[order]
             inputs[value] = spread if array.size > 1 else array.reshape(())
-        result = self.build.op(node.op_type, *map(inputs.get, node.inputs), **node.attributes)
+        result = self.op.op(node.op_type, *map(inputs.get, node.inputs), **node.attributes)
         self.store.place(made.ravel()[order], Rows(result, shape))
         return True
 
@@ -137,7 +145,7 @@ class Lifter:
             self.store.take(np.array(self.ids[v], ndmin=rank)) if v in self.ids else v
             for v in node.inputs
         ]
-        self._place(node.outputs[0], self.build.op(node.op_type, *inputs, **node.attributes))
+        self._place(node.outputs[0], self.op.op(node.op_type, *inputs, **node.attributes))
         return True
 
     def _linear(self, node: ir.Node, ids: np.ndarray) -> bool:
@@ -151,7 +159,7 @@ class Lifter:
         rows = self.store.take(ids, (-1, ids.shape[-1]))
         made = self.ids[node.outputs[0]]
         if bias or settings or not self._mirrored(rows, weights, made):
-            result = self.build.op(node.op_type, rows, weights, *bias, **settings)
+            result = self.op.op(node.op_type, rows, weights, *bias, **settings)
             self.store.place(made, Rows(result, (-1, made.shape[-1])))
         return True
 
@@ -166,13 +174,13 @@ class Lifter:
         rounding = np.abs(weights).max() * 2**-23
         if not all(np.abs(error).max() <= rounding for error in asymmetry):
             return False
-        left = self.build.op("Slice", rows, [1], [half + 1], [1])
-        right = self.build.op("Slice", rows, [-1], [half - 1], [1], [-1])
+        left = self.op.Slice(rows, [1], [half + 1], [1])
+        right = self.op.Slice(rows, [-1], [half - 1], [1], [-1])
         for join, basis, ids in zip(
             ("Add", "Sub"), (cosines, sines), np.split(made, 2, axis=-1), strict=True
         ):
             folded = np.vstack([basis[1:half], basis[half] / 2])  # the middle is its own mirror
-            part = self.build.op("MatMul", self.build.op(join, left, right), folded)
+            part = self.op.MatMul(self.op.op(join, left, right), folded)
             self.store.place(ids, Rows(part, (-1, ids.shape[-1])))
         return True
 
@@ -201,17 +209,16 @@ class Lifter:
                     inputs[slot] = self.store.take(ids, (1, -1, ids.shape[2]))
                 else:
                     chunks = self.store.take(ids, (-1, *ids.shape[1:]))
-                    inputs[slot] = self.build.op("Transpose", chunks, perm=[1, 0, 2])
+                    inputs[slot] = self.op.Transpose(chunks, perm=[1, 0, 2])
             elif value is not None:
                 inputs[slot] = None  # zeros and full lengths are the defaults
-        inputs = inputs[: len(node.inputs)]
-        results = self.build.multi(node.op_type, inputs, node.attributes, len(node.outputs))
+        results = self.op.copy(node, inputs[: len(node.inputs)])
         for value, result in zip(node.outputs, results, strict=True):
             if value in self.ids:
                 ids = self.ids[value]
                 order = [2, 0, 1, 3] if ids.ndim == 4 else [1, 0, 2]  # the batch comes first again
                 if ids.size != ids.shape[-2] * ids.shape[-1]:
-                    result = self.build.op("Transpose", result, perm=order)
+                    result = self.op.Transpose(result, perm=order)
                 self.store.place(ids.transpose(order), Rows(result))
         return True
 

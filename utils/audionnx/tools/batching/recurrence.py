@@ -23,7 +23,7 @@ class OverTime(Lifter):
     def __init__(self, trace: Trace, state: Mapping[ir.Value, ir.Value], is_long: bool) -> None:
         super().__init__(trace, is_long)
         self.state = state
-        self.first, self.last = Store(self.build, trace.count), Store(self.build, trace.count)
+        self.first, self.last = Store(self.op, trace.count), Store(self.op, trace.count)
         self.pending = list(trace.computing)
         self._following = np.full(trace.count, -1)  # for a state id, the id that replaces it
         for given, made in state.items():
@@ -50,7 +50,7 @@ class OverTime(Lifter):
                 return None
             if rest.size:
                 rest = rest[self.store.stored_order(rest)]
-                row = self.build.op("Slice", self.store.take(rest), [-1], [END], [0])
+                row = self.op.Slice(self.store.take(rest), [-1], [END], [0])
                 self.last.place(rest, Rows(row, (-1, rest.size)))
         return [self.last.take(ids, ids.shape) for ids in ends]
 
@@ -118,7 +118,7 @@ class OverTime(Lifter):
         inputs: list[Any] = [self.store.take(x, (-1, *x.shape[1:])), *node.inputs[1:4], None]
         inputs += [self.first.take(ids, ids.shape) for ids in starts if ids is not None]
         inputs += node.inputs[7:]
-        sequence, *last = self.build.multi(node.op_type, inputs, node.attributes, 1 + count)
+        sequence, *last = self.op.multi(node.op_type, inputs, node.attributes, 1 + count)
         assert starts[0] is not None
         steps = np.full((len(x), *starts[0].shape), ZERO)
         if made[0] is not None:
@@ -140,7 +140,7 @@ class OverTime(Lifter):
             ids = ids[~self.store.holds(ids) & self.store.holds(following) & (following != ZERO)]
             if ids.size:
                 known = [self.first.take(ids), self.store.take(self._following[ids])]
-                delayed = self.build.op("Slice", self.build.op("Concat", *known, axis=0), [0], [-1])
+                delayed = self.op.Slice(self.op.Concat(*known, axis=0), [0], [-1])
                 self.store.place(ids, Rows(delayed, (-1, ids.size)))
                 progressed = True
         return progressed

@@ -20,21 +20,17 @@ class Rows:
     value: ir.Value
     shape: tuple[int, ...] | None = None
 
-
-class RowBuilder(Builder):
-    def reshape(self, rows: Rows, shape: Sequence[int]) -> ir.Value:
-        if rows.shape == tuple(shape):
-            return rows.value
-        return self.op("Reshape", rows.value, np.array(shape, np.int64))
+    def reshaped(self, op: Builder, shape: Sequence[int]) -> ir.Value:
+        return self.value if self.shape == tuple(shape) else op.Reshape(self.value, list(shape))
 
 
 class Store:
     """Where each id lives. `take` then fetches any arrangement of ids with as few nodes as it can,
     so a chain of moving operators costs one Gather at most, and often nothing."""
 
-    def __init__(self, build: RowBuilder, count: int, *, is_long: bool = False) -> None:
+    def __init__(self, op: Builder, count: int, *, is_long: bool = False) -> None:
         """`is_long` says that tensors will hold many chunks, not one."""
-        self._build, self._is_long = build, is_long
+        self.op, self._is_long = op, is_long
         self.scattered = 0  # how many numbers a chunk are gathered almost one by one
         self._tensors: list[tuple[Rows, int]] = []
         self._tensor_of = np.full(count, -1, np.int32)
@@ -55,7 +51,7 @@ class Store:
 
     def take(self, ids: np.ndarray, shape: Sequence[int] | None = None) -> ir.Value:
         """A value that holds `ids` for each chunk, shaped `[chunks, *ids.shape]` or `shape`."""
-        return self._build.reshape(self.rows(ids), (-1, *ids.shape) if shape is None else shape)
+        return self.rows(ids).reshaped(self.op, (-1, *ids.shape) if shape is None else shape)
 
     def rows(self, ids: np.ndarray) -> Rows:
         """The same, in whatever shape comes cheapest."""
@@ -72,19 +68,20 @@ class Store:
         continues = np.where(real[1:], np.diff(positions) == 1, True) & (real[1:] == real[:-1])
         starts = np.flatnonzero(np.r_[True, ~continues])
         block = int(np.gcd.reduce(np.r_[starts, positions[starts], width, flat.size]))
-        self.scattered += flat.size * (block < 4)
+        if block < 4:
+            self.scattered += flat.size
         if block < 4 and self._is_long:
             # Turned on its side, each single number is a block as long as the call.
-            table = self._build.op("Transpose", self._build.reshape(pool, (-1, width)), perm=[1, 0])
+            table = self.op.Transpose(pool.reshaped(self.op, (-1, width)), perm=[1, 0])
             if not real.all():
-                table, positions[~real] = self._build.op("Pad", table, [0, 0, 1, 0]), width
-            table = self._build.op("Gather", table, positions, axis=0)
-            return Rows(self._build.op("Transpose", table, perm=[1, 0]), (-1, flat.size))
-        blocks = self._build.reshape(pool, (-1, width // block, block))
+                table, positions[~real] = self.op.Pad(table, [0, 0, 1, 0]), width
+            table = self.op.Gather(table, positions, axis=0)
+            return Rows(self.op.Transpose(table, perm=[1, 0]), (-1, flat.size))
+        blocks = pool.reshaped(self.op, (-1, width // block, block))
         if not real.all():
-            blocks = self._build.op("Pad", blocks, [0, 0, 0, 0, 1, 0])
+            blocks = self.op.Pad(blocks, [0, 0, 0, 0, 1, 0])
             positions[~real] = width
-        gathered = self._build.op("Gather", blocks, positions[::block] // block, axis=1)
+        gathered = self.op.Gather(blocks, positions[::block] // block, axis=1)
         return Rows(gathered, (-1, flat.size // block, block))
 
     def _pool(self, ids: np.ndarray) -> tuple[Rows, int, np.ndarray]:
@@ -98,13 +95,13 @@ class Store:
             mine = tensor_of == index
             start, size = int(columns[mine].min()), int(np.ptp(columns[mine])) + 1
             part = self._columns(*self._tensors[index], start, size)
-            parts.append(self._build.reshape(part, (-1, size)))
+            parts.append(part.reshaped(self.op, (-1, size)))
             columns[mine] += width - start
             width += size
-        return Rows(self._build.op("Concat", *parts, axis=1), (-1, width)), width, columns
+        return Rows(self.op.Concat(*parts, axis=1), (-1, width)), width, columns
 
     def _columns(self, rows: Rows, width: int, start: int, size: int) -> Rows:
         if size == width:
             return rows
-        table = self._build.reshape(rows, (-1, width))
-        return Rows(self._build.op("Slice", table, [start], [start + size], [1]), (-1, size))
+        table = rows.reshaped(self.op, (-1, width))
+        return Rows(self.op.Slice(table, [start], [start + size], [1]), (-1, size))

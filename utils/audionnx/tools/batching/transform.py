@@ -126,11 +126,9 @@ def _transformed(
         ids = trace.ids[value]
         result = results.get(value) or lifter.store.take(ids, None if axis else ids.shape)
         if result in inputs or result in outputs:
-            result = lifter.build.op("Identity", result)
+            result = lifter.op.Identity(result)
         outputs.append(redeclared(value, result))
     opsets = {"": old.opset_imports[""]}
-    graph = ir.Graph(
-        inputs, outputs, nodes=lifter.build.nodes, opset_imports=opsets, name="batched"
-    )
+    graph = ir.Graph(inputs, outputs, nodes=lifter.op.nodes, opset_imports=opsets, name="batched")
     model = ir.Model(graph, ir_version=max(8, trace.model.ir_version), producer_name="audionnx")
     return tidied(model, common.CommonSubexpressionEliminationPass()), lifter.store.scattered
