@@ -38,6 +38,8 @@ def copy_course(folder: Path, *, solutions: bool = True) -> tuple[int, int]:
         relative = source.relative_to(root)
         if any(part.startswith((".", "__")) or part in BUILD_FOLDERS for part in relative.parts):
             continue
+        if relative.is_relative_to("examples/csharp/bin"):  # Rust's src/bin holds sources
+            continue
         content = source.read_bytes()
         if source.suffix == ".ipynb" and not solutions:
             content = _without_solutions(content)
