@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from audionnx.show.exercises import RIGHT, UNANSWERED, WRONG
+from audionnx.show.checks import RIGHT, UNANSWERED, WRONG
 from audionnx.show.optional import SKIPPED
 from helpers import unavailable
 

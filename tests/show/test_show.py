@@ -10,7 +10,7 @@ import pytest
 import audionnx as ax
 from audionnx import show
 from audionnx.core.errors import require
-from audionnx.show import uploads
+from audionnx.show import widgets
 from audionnx.show.optional import SKIPPED
 
 
@@ -45,7 +45,7 @@ def test_a_missing_download_skips_a_cell_unless_all_is_required(tmp_path, monkey
 
 def test_an_upload_wins_until_it_is_forgotten(tmp_path, monkeypatch):
     buttons = []
-    monkeypatch.setattr(uploads, "display", buttons.append)
+    monkeypatch.setattr(widgets, "display", buttons.append)
     first, second = tmp_path / "first.wav", tmp_path / "second.wav"
     assert show.recording(first) == first
     upload = {"name": "../memo.m4a", "type": "", "size": 5, "content": memoryview(b"sound")}

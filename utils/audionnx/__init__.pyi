@@ -45,8 +45,8 @@ from .tools.ports.checker import check_port as check_port
 from .tools.ports.examples import build_rust_port as build_rust_port
 from .tools.ports.examples import example_path as example_path
 from .tools.ports.examples import install_node_port as install_node_port
-from .tools.ports.feed_files import load_calls as load_calls
 from .tools.ports.inventory import inventory as inventory
+from .tools.ports.json_files import load_calls as load_calls
 from .tools.ports.vectors import load_vectors as load_vectors
 from .tools.ports.vectors import record_vectors as record_vectors
 from .tools.precision.procedure import shrink as shrink

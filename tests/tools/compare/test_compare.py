@@ -145,3 +145,11 @@ def test_the_table_gives_a_99th_percentile_only_from_enough_calls(repeats):
     found = ax.compare(model, [{"x": np.float32([0.5, -2])}] * repeats, ["onnxruntime"])
     assert "median" in str(found)
     assert ("p99" in str(found)) == (repeats > 100)
+
+
+def test_each_row_carries_its_verdict():
+    text = "g (float[2] x) => (float[2] y) { y = %s(x) }"
+    others = [ax.Setup(label=op, model=ax.parse_model(text % op)) for op in ("Abs", "NoSuchOp")]
+    found = ax.compare(ax.parse_model(text % "Neg"), {"x": [1, 2]}, ["onnxruntime", *others])
+    assert [row.check.verdict for row in found.rows] == ["matches", "differs", "fails"]
+    assert found["NoSuchOp"].check.failure.stage == "load"

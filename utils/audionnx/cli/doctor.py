@@ -8,6 +8,10 @@ import argparse
 import json
 import sys
 
+import audionnx as ax
+from audionnx.core.errors import InputError
+from audionnx.core.report import print_anywhere
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="an .onnx file")
@@ -27,18 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from audionnx.core.errors import InputError
-    from audionnx.core.report import print_anywhere
-    from audionnx.tools.diagnose.procedure import diagnose
-    from audionnx.tools.diagnose.reduce import reproducer
-    from audionnx.tools.ports.feed_files import load_calls
-
     if options.reproducer and not options.inputs:
         raise InputError("--reproducer needs the feeds that fail. Give them with --inputs.")
-    feeds = load_calls(options.inputs) if options.inputs else None
+    feeds = ax.load_calls(options.inputs) if options.inputs else None
     if options.reproducer and isinstance(feeds, list):
         raise InputError("--reproducer takes one call. Give --inputs only the one that fails.")
-    found = diagnose(options.model, feeds, options.runtime, timeout=options.timeout)
+    found = ax.diagnose(options.model, feeds, options.runtime, timeout=options.timeout)
     text = json.dumps(found.as_dict(), indent=2) if options.json else str(found)
     print_anywhere(text)
     if (
@@ -47,7 +45,7 @@ def execute(options: argparse.Namespace) -> int:
         and found.stage not in (None, "file", "feed")
         and not found.undecided
     ):
-        written = reproducer(
+        written = ax.reproducer(
             options.model, feeds, options.reproducer, options.runtime, timeout=options.timeout
         )
         print(written, file=sys.stderr if options.json else sys.stdout)

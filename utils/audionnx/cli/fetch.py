@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+import audionnx as ax
 from audionnx.core.assets import manifest, model_path
 from audionnx.core.errors import DownloadError
 
@@ -20,18 +21,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     from audionnx.core.releases import COURSE_RELEASES, install_release
-    from audionnx.tools.ports.examples import build_rust_port, install_node_port
 
     names = options.names or [name for name, asset in manifest().items() if asset.in_course]
     steps: list[Callable[[], Path]] = [functools.partial(model_path, name) for name in names]
     if not options.names:
         steps += [functools.partial(install_release, release) for release in COURSE_RELEASES]
         if shutil.which("node"):
-            steps.append(install_node_port)
+            steps.append(ax.install_node_port)
         else:
             print("Node.js is not installed, so notebook 12 will not run its port.")
         if shutil.which("cargo"):
-            steps.append(build_rust_port)
+            steps.append(ax.build_rust_port)
         else:
             print("Rust is not installed, so notebook 15 will not run.")
     missing = 0

@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     from audionnx.core.model import load_model
-    from audionnx.tools.ports.feed_files import load_calls
+    from audionnx.tools.ports.json_files import load_calls
     from audionnx.tools.repair.procedure import repair
     from audionnx.tools.repair.result import check_destination
 

@@ -6,7 +6,9 @@ and 2 if something is missing or wrong in the arguments.
 
 import argparse
 
+import audionnx as ax
 from audionnx.core.errors import InputError
+from audionnx.core.files import as_path, check_writable
 from audionnx.core.report import print_anywhere, printable
 
 
@@ -26,22 +28,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from audionnx.core.files import as_path, check_writable
     from audionnx.core.inputs import load_feeds
-    from audionnx.core.model import save_model
-    from audionnx.tools.streaming.signals import NotStreamable
-    from audionnx.tools.streaming.transform import make_streaming
 
     if as_path(options.out).exists():
         raise InputError(f"{options.out} exists already. Choose another name, or delete it.")
     check_writable(as_path(options.out).parent)
     feeds = load_feeds(options.inputs) if options.inputs else None
     try:
-        result = make_streaming(options.model, options.chunk, _axes(options.time_axis), feeds=feeds)
-    except NotStreamable as refusal:
+        result = ax.make_streaming(
+            options.model, options.chunk, _axes(options.time_axis), feeds=feeds
+        )
+    except ax.NotStreamable as refusal:
         print_anywhere(f"{printable(refusal)}\nNothing was written.")
         return 1
-    save_model(result.model, options.out)
+    ax.save_model(result.model, options.out)
     print_anywhere(f"{result}\nSaved as {options.out}")
     return 0
 

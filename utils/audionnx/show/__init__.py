@@ -6,13 +6,10 @@ from audionnx.core.errors import require
 for _module in ("matplotlib", "IPython", "soundfile"):
     require(_module, "show")
 
+from audionnx.show.checks import check, expect_error, gist, parity
 from audionnx.show.drawing import Box, draw_boxes, graph, neighbourhood
-from audionnx.show.evidence import parity
-from audionnx.show.exercises import check
-from audionnx.show.failures import expect_error, gist
 from audionnx.show.optional import available, runtimes
 from audionnx.show.outputs import outputs
-from audionnx.show.players import players
 from audionnx.show.plots import (
     BLUE,
     GREEN,
@@ -28,8 +25,7 @@ from audionnx.show.plots import (
     waveform,
 )
 from audionnx.show.trail import trail
-from audionnx.show.uploads import recording
-from audionnx.show.viewer import netron
+from audionnx.show.widgets import netron, players, recording
 
 __all__ = [
     "BLUE",

@@ -6,8 +6,8 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 
-from audionnx.show.players import players
 from audionnx.show.plots import GREY, rows, waveform
+from audionnx.show.widgets import players
 
 MOST_OUTPUTS, MOST_LINES = 4, 4
 LEAST_SAMPLES, PLAYED_SECONDS = 4000, 15
@@ -31,13 +31,15 @@ def outputs(
     numeric = {n: a for n, a in results.items() if a.size and a.dtype.kind in "biuf"}
     shown = dict(list(numeric.items())[:MOST_OUTPUTS])
     if left_out := [name for name in results if name not in shown]:
-        print(f"Not drawn: {left_out[:8]}", "and more" * (len(left_out) > 8))
+        print(f"Not drawn: {left_out[:8]}", "and more" if len(left_out) > 8 else "")
     sounds = {} if audio is None else {"what went in": audio}
     all_axes = rows(max(1, len(sounds) + len(shown)), sharex=False)
     if audio is not None:
         waveform(audio, sample_rate, "What went in", all_axes[0], GREY)
     for axes, (name, array) in zip(all_axes[len(sounds) :], shown.items(), strict=False):
-        title = f"{name} {list(array.shape[1:])}" + f", {len(array)} calls" * (len(array) > 1)
+        title = f"{name} {list(array.shape[1:])}"
+        if len(array) > 1:
+            title += f", {len(array)} calls"
         if found := _as_sounds(name, array.astype(np.float32), chunk, context):
             for place, sound in enumerate(found.values()):
                 waveform(sound, sample_rate, title, axes, f"C{place}")
@@ -64,8 +66,10 @@ def _as_sounds(
     joined = np.zeros((frames.shape[1], (len(frames) - 1) * hop + width), np.float32)
     for index, frame in enumerate(frames):
         joined[:, index * hop :][:, :width] += frame
-    label = name + ", overlap-added" * (width > hop)
-    return {label + f" {row + 1}" * (len(joined) > 1): sound for row, sound in enumerate(joined)}
+    label = f"{name}, overlap-added" if width > hop else name
+    if len(joined) == 1:
+        return {label: joined[0]}
+    return {f"{label} {row}": sound for row, sound in enumerate(joined, 1)}
 
 
 def _draw(axes: Axes, array: np.ndarray, seconds_a_call: float | None) -> None:

@@ -38,6 +38,5 @@ def trail(diagnosis: "Diagnosis", title: str = "") -> None:
         axes.text(0.16, row, printable(op)[:20], ha="center", bbox=frame, **style)
         axes.text(0.26, row, printable(name)[-38:], **style)
         axes.text(0.55, row, tensor, color="#555555", **style)
-        axes.text(
-            0.76, row, values[:34] * (values != "fails"), color=RED if is_odd else "k", **style
-        )
+        if values != "fails":
+            axes.text(0.76, row, values[:34], color=RED if is_odd else "k", **style)

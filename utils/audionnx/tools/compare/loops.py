@@ -8,14 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto
 
 from audionnx.core.errors import InputError, RuntimeFailure
 from audionnx.core.model import ModelLike, as_model
 from audionnx.core.report import Block, Field, Report, progress
 from audionnx.core.session import TIMEOUT_SECONDS
 from audionnx.core.signature import Arrays, Feeds
-from audionnx.core.state import Trial
 from audionnx.core.stream import Stream
 from audionnx.verify.agreement import Tolerance, difference
 from audionnx.verify.rounding import DRAWS, Rounding
@@ -23,6 +21,7 @@ from audionnx.verify.rounding import DRAWS, Rounding
 logger = logging.getLogger(__name__)
 
 CHUNKS_AFTER_FIRST = 24  # how far past the first difference a mistake must reproduce the user's run
+PLAIN_FAULT = 0.01  # a relative error that rounding seldom explains
 Edit = Callable[[Arrays], Arrays]
 
 
@@ -113,7 +112,15 @@ def check_loop(
         yours = np.split(np.concatenate(yours), np.cumsum([len(r) for r in reference])[:-1])
     first = first_wrong(reference, tolerance, np.zeros(sum(map(len, reference))))
     if first is not None and tolerance.is_measured:
-        first = first_wrong(reference, tolerance, _rounding(as_model(model), stream, feeds, name))
+        # Rounding is dear to measure, so a plain fault is first tried on the chunks up to it.
+        plain = first_wrong(reference, Tolerance(PLAIN_FAULT))
+        stop = len(feeds) if plain is None else min(plain + CHUNKS_AFTER_FIRST, len(feeds))
+        with contextlib.closing(Rounding(as_model(model), TIMEOUT_SECONDS)) as rounding:
+            for count in sorted({stop, len(feeds)}):
+                trial = stream.wiring.trial(feeds[:count], "the chunks")
+                spread = rounding.spread(trial, name, DRAWS[-1])
+                if (first := first_wrong(reference[:count], tolerance, spread)) is not None:
+                    break
     if first is None:
         if len(yours) == len(reference):
             return LoopCheck(None, None, f"All {len(yours)} chunks match.", reference)
@@ -123,15 +130,13 @@ def check_loop(
     if found := _rescaled_or_shifted(np.concatenate(reference), np.concatenate(yours), reference):
         return LoopCheck(first, *found, reference)
     count = first + CHUNKS_AFTER_FIRST
-    slips = itertools.chain(
-        ((slip, detail, feeds, edit) for slip, detail, edit in _state_slips(stream.snapshot())),
-        ((*slip, None) for slip in _feed_slips(feeds[: count + 1], _contexts(feeds))),
-        (
-            (slip, f"{detail}, and {also}", steps, edit)
-            for slip, detail, edit in itertools.islice(_state_slips(stream.snapshot()), 4)
-            for _, also, steps in _feed_slips(feeds[: count + 1], _contexts(feeds))
-        ),
-    )
+    of_state = list(_state_slips(stream.snapshot()))
+    of_feeds = list(_feed_slips(feeds, count + 1))
+    slips: list[tuple[str, str, list[Arrays], Edit | None]]
+    slips = [(slip, detail, feeds, edit) for slip, detail, edit in of_state]
+    slips += [(slip, detail, steps, None) for slip, detail, steps in of_feeds]
+    for (slip, detail, edit), (_, also, steps) in itertools.product(of_state[:4], of_feeds):
+        slips.append((slip, f"{detail}, and {also}", steps, edit))
     for slip, detail, steps, on_state in slips:
         try:
             # Most guesses are far off from the start, and need not be played up to a late fault.
@@ -182,15 +187,6 @@ def _held_state(
     return held
 
 
-def _rounding(
-    model: ModelProto, stream: Stream, feeds: list[Arrays], output: str
-) -> np.ndarray | None:
-    calls = [chunk | stream.wiring.constants for chunk in feeds]
-    calls[0] |= stream.wiring.first_state(calls[0])
-    with contextlib.closing(Rounding(model, TIMEOUT_SECONDS)) as rounding:
-        return rounding.spread(Trial("the chunks", calls, stream.wiring.state), output, DRAWS[-1])
-
-
 def _state_slips(state: Arrays) -> Iterator[tuple[str, str, Edit]]:
     def changing(name: str, change: Callable[..., np.ndarray], *arguments: Any) -> Edit:
         return lambda arrays: arrays | {name: change(arrays[name], *arguments)}
@@ -213,15 +209,16 @@ def _state_slips(state: Arrays) -> Iterator[tuple[str, str, Edit]]:
             yield "state swapped", f"{a!r} and {b!r} change places", swapping(a, b)
 
 
-def _feed_slips(
-    feeds: list[Arrays], contexts: Mapping[str, int]
-) -> Iterator[tuple[str, str, list[Arrays]]]:
+def _feed_slips(stream: list[Arrays], count: int) -> Iterator[tuple[str, str, list[Arrays]]]:
+    """The first `count` chunks, as each mistake would feed them."""
+    feeds = stream[:count]
+
     def replacing(name: str, arrays: Iterable[np.ndarray]) -> list[Arrays]:
         return [chunk | {name: array} for chunk, array in zip(feeds, arrays, strict=False)]
 
     yield "shift in time", "the first chunk is skipped", feeds[1:]
-    for name, context in contexts.items():
-        arrays = [chunk[name] for chunk in feeds]
+    for name in (name for name, x in feeds[0].items() if x.dtype.kind == "f" and x.ndim):
+        arrays, context = [chunk[name] for chunk in feeds], _overlap([c[name] for c in stream])
         if context:
             what = f"the {context} samples of context in {name!r}"
             new = [array[..., context:] for array in arrays]
@@ -238,11 +235,6 @@ def _feed_slips(
             if scale <= float(np.finfo(arrays[0].dtype).max):
                 scaled = replacing(name, (array * scale for array in arrays))
                 yield "scale", f"{name!r} is multiplied by {scale:g}", scaled
-
-
-def _contexts(feeds: list[Arrays]) -> dict[str, int]:
-    signals = (name for name, array in feeds[0].items() if array.dtype.kind == "f" and array.ndim)
-    return {name: _overlap([chunk[name] for chunk in feeds]) for name in signals}
 
 
 def _overlap(chunks: list[np.ndarray]) -> int:

@@ -20,6 +20,7 @@ from audionnx.verify.agreement import Difference, Tolerance
 from audionnx.verify.judge import Judge
 from audionnx.verify.verdict import Status, Verdict
 
+CHUNKS_A_TURN = 32
 TIMING_ROUNDS, TIMING_SECONDS = 10, 1.0
 FEWEST_FOR_P99 = 100  # with fewer timings, the 99th percentile is only the slowest call
 
@@ -39,14 +40,23 @@ class Row:
     provider: str | None = None
     load_seconds: float | None = None
     real_time_factor: float | None = None
-    outputs: dict[str, Difference] = field(default_factory=dict)
     results: list[Arrays] = field(default_factory=list, repr=False)
     seconds: list[float] = field(default_factory=list, repr=False)
-    verdict: Status = "fails"
+    check: Verdict = field(default=Verdict("not checked", "It has not run."), repr=False)
+
+    @property
+    def verdict(self) -> Status:
+        if not self.runs:
+            return "fails"
+        return "undecided" if self.check.undecided else self.check.verdict
+
+    @property
+    def outputs(self) -> dict[str, Difference]:
+        return self.check.outputs
 
     @property
     def agree(self) -> bool:
-        return self.verdict == "matches"
+        return self.check.matches
 
     @property
     def median_seconds(self) -> float | None:
@@ -81,33 +91,37 @@ class Comparison(Report):
     def blocks(self) -> Iterator[Block]:
         answer = "yes" if self.agree else "undecided" if self.undecided else "NO"
         yield Field("Agree", f"{answer}, against {self.against}")
-        lines: list[Sequence[object]] = []
-        for row in self.rows:
-            if not row.runs:
-                lines.append(
-                    [row.runtime, "", f"does not {'run' if row.loads else 'load'}", "", ""]
-                )
-            elif not row.outputs:
-                lines.append([row.runtime, "", row.verdict, "", ""])
-            for name, found in row.outputs.items():
-                where = f" from chunk {found.first_chunk}" if len(row.results) > 1 else ""
-                verdict = f"{found.problem}{where}" if found.problem else "agrees"
-                verdict = "undecided" if row.verdict == "undecided" else verdict
-                numbers = [f"{found.max_error:.1e}", f"{found.snr:.0f}"]
-                lines.append([row.runtime, name, verdict, *numbers])
-        yield Table(["runtime", "output", "result", "largest error", "SNR, dB"], lines)
-        lines = []
-        for row in (row for row in self.rows if row.runs):
-            tail = row.p99_seconds if len(row.seconds) >= FEWEST_FOR_P99 else None
-            times = [_figure(time, 1000) for time in (row.load_seconds, row.median_seconds, tail)]
-            lines.append([row.runtime, row.provider, *times, _figure(row.real_time_factor, 1)])
-        if lines:
-            header = ["runtime", "ran on", "load, ms", "median, ms", "p99, ms", "real-time factor"]
-            shown = [any(column) for column in zip(*lines, strict=True)]
-            titles, *cells = (list(itertools.compress(line, shown)) for line in [header, *lines])
-            yield Table(list(map(str, titles)), cells)
+        yield Table(
+            ["runtime", "output", "result", "largest error", "SNR, dB"],
+            [line for row in self.rows for line in _result_lines(row)],
+        )
+        if lines := [_time_line(row) for row in self.rows if row.runs]:
+            header = [title for title in lines[0] if any(line[title] for line in lines)]
+            yield Table(header, [[line[title] for title in header] for line in lines])
         yield from (Field(r.runtime, " ".join(r.error.split())[:400]) for r in self.rows if r.error)
         yield from self.notes
+
+
+def _result_lines(row: Row) -> Iterator[list[str]]:
+    if not row.outputs:
+        failure = "does not run" if row.loads else "does not load"
+        yield [row.runtime, "", row.verdict if row.runs else failure, "", ""]
+    for name, found in row.outputs.items():
+        where = f" from chunk {found.first_chunk}" if len(row.results) > 1 else ""
+        verdict = f"{found.problem}{where}" if found.problem else "agrees"
+        verdict = "undecided" if row.check.undecided else verdict
+        yield [row.runtime, name, verdict, f"{found.max_error:.1e}", f"{found.snr:.0f}"]
+
+
+def _time_line(row: Row) -> dict[str, str | None]:
+    return {
+        "runtime": row.runtime,
+        "ran on": row.provider,
+        "load, ms": _figure(row.load_seconds, 1000),
+        "median, ms": _figure(row.median_seconds, 1000),
+        "p99, ms": _figure(row.p99_seconds, 1000) if len(row.seconds) >= FEWEST_FOR_P99 else "",
+        "real-time factor": _figure(row.real_time_factor, 1),
+    }
 
 
 def compare(
@@ -153,29 +167,39 @@ def compare(
     model, setups = as_model(model), as_setups(RUNTIMES if runtimes is None else runtimes)
     tolerance, is_stream = Tolerance(rtol, atol), not isinstance(feeds, Mapping)
     trial = as_trial(model, feeds, state, constants)
-    expected = (
-        None if reference is None else _by_chunk(reference, model, is_stream, len(trial.calls))
-    )
+    expected = _by_chunk(reference, model, is_stream, len(trial.calls))
     versions = [model if setup.model is None else as_model(setup.model) for setup in setups]
     results = [name for name in output_specs(versions[0]) if name not in trial.state.values()]
-    with contextlib.ExitStack() as stack:
-        judge = Judge(
-            versions[0], trial, tolerance, expected=expected, outputs=results, timeout=timeout
-        )
-        stack.enter_context(judge)
-        entrants = []
-        for setup, version in zip(setups, versions, strict=True):
-            entrants.append(_Entrant(setup, judge.noise.held_in(version), judge.trial))
-            entrants[-1].open(stack, timeout)
-        _take_turns(entrants, len(trial.calls))
-        if not is_stream:
-            _time(entrants, repeats)
-        verdicts = _judged(judge, [entrant for entrant in entrants if entrant.row.runs])
+    judge = Judge(
+        versions[0], trial, tolerance, expected=expected, outputs=results, timeout=timeout
+    )
+    rows = [Row(str(setup)) for setup in setups]
+    with judge, contextlib.ExitStack() as stack:
+        entrants, turns = [], []
+        for row, setup, version in zip(rows, setups, versions, strict=True):
+            version, options = judge.noise.held_in(version), {"threads": 1, **setup.options}
+            # In a fresh process, or its load time would depend on what ran before.
+            session = Session(version, setup.runtime, options, timeout=timeout, fresh=True)
+            entrants.append((row, setup, version))
+            turns.append(
+                _turns(row, stack.enter_context(session), judge.trial, 0 if is_stream else repeats)
+            )
+        # Taking turns spreads a busy moment of the machine over all the runtimes.
+        with progress("Comparing", len(trial.calls), " chunks") as bar:
+            for chunks in itertools.zip_longest(*turns, fillvalue=0):
+                bar.update(max(chunks))
 
-    rows = [entrant.row for entrant in entrants]
-    for row in rows:
-        if chunk_seconds and row.runs and row.seconds:
-            row.real_time_factor = float(np.mean(row.seconds)) / chunk_seconds
+        ran = [(row, setup, version) for row, setup, version in entrants if row.runs]
+        if ran and not tolerance.is_measured:
+            judge.prefer(ran[0][1], Outcome(ran[0][0].results))
+        # The other runtimes go first: one that agrees spares ONNX Runtime a second opinion.
+        ran.sort(key=lambda entrant: entrant[1].runtime.startswith("onnxruntime"))
+        for row, setup, version in ran:
+            row.check = judge.unless_blank(judge.assess(Outcome(row.results), setup, version))
+            if chunk_seconds and row.seconds:
+                row.real_time_factor = float(np.mean(row.seconds)) / chunk_seconds
+
+    verdicts = [row.check for row, _, _ in reversed(ran)]
     notes = [note for verdict in verdicts for note in verdict.notes]
     notes += [verdict.reason for verdict in verdicts if verdict.undecided]
     if judge.noise.sources:
@@ -184,114 +208,54 @@ def compare(
     return Comparison(rows, against, list(dict.fromkeys(notes)))
 
 
-def _judged(judge: Judge, entrants: list["_Entrant"]) -> list[Verdict]:
-    if entrants and not judge.tolerance.is_measured:
-        judge.prefer(entrants[0].setup, Outcome(entrants[0].row.results))
-    # The other runtimes go first: one that agrees spares ONNX Runtime a second opinion.
-    ordered = sorted(entrants, key=lambda entrant: entrant.setup.runtime.startswith("onnxruntime"))
-    verdicts = []
-    for entrant in ordered:
-        verdict = judge.assess(Outcome(entrant.row.results), entrant.setup, entrant.model)
-        verdict = judge.unless_blank(verdict)
-        entrant.row.verdict, entrant.row.outputs = (
-            "undecided" if verdict.undecided else verdict.verdict,
-            verdict.outputs,
-        )
-        verdicts.append(verdict)
-    return verdicts[::-1]
+def _turns(row: Row, session: Session, trial: Trial, repeats: int) -> Iterator[int]:
+    """Fill in one runtime's row, a turn at a time. Yields how many chunks each turn played."""
+
+    def run(feeds: Arrays) -> Arrays:
+        outputs, seconds = session.timed(feeds, 1)
+        row.seconds += seconds
+        return outputs
+
+    try:
+        row.version, row.provider = session.load().version, session.device
+        row.loads, row.load_seconds = True, session.load_seconds
+        yield 0
+        calls = trial.play(run, session.model)
+        while played := list(itertools.islice(calls, CHUNKS_A_TURN)):
+            row.results += [outputs for _, outputs in played]
+            feeds = played[-1][0]
+            yield len(played)
+        row.seconds = row.seconds[1:] or row.seconds  # the first run allocates
+        if repeats > 0:
+            row.seconds = session.timed(feeds, 1)[1]
+            count = min(repeats - 1, int(TIMING_SECONDS / max(row.seconds[0], 1e-9)))
+            for turn in np.array_split(np.arange(count), TIMING_ROUNDS):
+                yield 0
+                row.seconds += session.timed(feeds, len(turn))[1]
+        row.runs = True
+    except RuntimeFailure as failure:
+        row.error, row.check = failure.message, Verdict.of_failure(failure)
+    except DownloadError as error:
+        row.error, row.check = str(error), Verdict("not checked", str(error))
 
 
 def as_setups(runtimes: Sequence[SetupLike]) -> list[Setup]:
-    given = [runtimes] if isinstance(runtimes, str | Setup) else runtimes
-    setups = [
-        entry
-        if isinstance(entry, Setup)
-        else Setup(*entry)
-        if type(entry) is tuple
-        else Setup(entry)  # type: ignore[arg-type]
-        for entry in given
-    ]
+    setups = []
+    for entry in [runtimes] if isinstance(runtimes, str | Setup) else runtimes:
+        if not isinstance(entry, Setup):
+            entry = Setup(*entry) if isinstance(entry, tuple) else Setup(entry)
+        check_runtime(entry.runtime)
+        setups.append(entry)
     if not setups:
         raise InputError(f"Name at least one runtime, from: {', '.join(RUNTIMES)}.")
-    for setup in setups:
-        check_runtime(setup.runtime)
     return setups
 
 
-class _Entrant:
-    """One runtime's child process and state. A failure ends its part and is kept in its row."""
-
-    def __init__(self, setup: Setup, model: onnx.ModelProto, trial: Trial) -> None:
-        self.setup, self.model, self.row = setup, model, Row(str(setup))
-        self._calls = trial.play(self._run, model)
-        self._last_feeds: Arrays = {}
-
-    def open(self, stack: contextlib.ExitStack, timeout: float) -> None:
-        options = {"threads": 1, **self.setup.options}
-        try:  # in a fresh process, or its load time would depend on what ran before
-            child = Session(
-                self.model, self.setup.runtime, options, timeout=timeout, fresh=True
-            ).load()
-        except (RuntimeFailure, DownloadError) as failure:
-            self.row.error = getattr(failure, "message", str(failure))
-            return
-        self._child = stack.enter_context(child)
-        self.row.loads = self.row.runs = True
-        self.row.version, self.row.provider = child.version, child.device
-        self.row.load_seconds = child.load_seconds
-
-    def advance(self, calls: int) -> None:
-        with self._noting_failure():
-            for _, outputs in itertools.islice(self._calls, calls * self.row.runs):
-                self.row.results.append(outputs)
-
-    def repeat(self, times: int) -> list[float]:
-        """The seconds that the last call takes when it is made again."""
-        with self._noting_failure():
-            return self._child.timed(self._last_feeds, times)[1] if self.row.runs else []
-        return []
-
-    def _run(self, feeds: Arrays) -> Arrays:
-        self._last_feeds = feeds
-        outputs, seconds = self._child.timed(feeds, 1)
-        if len(self.row.results) == 1:  # the first run allocates, so a second one replaces it
-            self.row.seconds.clear()
-        self.row.seconds += seconds
-        return outputs
-
-    @contextlib.contextmanager
-    def _noting_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeFailure as failure:
-            self.row.runs, self.row.error = False, failure.message
-
-
-def _take_turns(entrants: list[_Entrant], count: int, turn: int = 32) -> None:
-    with progress("Comparing", count, " chunks") as bar:
-        for start in range(0, count, turn):
-            for entrant in entrants:
-                entrant.advance(turn)
-            bar.update(min(turn, count - start))
-
-
-def _time(entrants: list[_Entrant], repeats: int) -> None:
-    """Taking turns spreads a busy moment of the machine over all the runtimes."""
-    if repeats < 1:
-        return
-    plans = []
-    for entrant in entrants:
-        entrant.row.seconds = entrant.repeat(1)  # a second run shows the warmed-up cost
-        count = min(repeats - 1, int(TIMING_SECONDS / max(sum(entrant.row.seconds), 1e-9)))
-        plans.append(np.array_split(np.arange(count), TIMING_ROUNDS))
-    for turns in zip(*plans, strict=True):
-        for entrant, turn in zip(entrants, turns, strict=True):
-            entrant.row.seconds += entrant.repeat(len(turn))
-
-
 def _by_chunk(
-    reference: Mapping[str, Any], model: onnx.ModelProto, is_stream: bool, count: int
-) -> dict[str, Sequence[Any]]:
+    reference: Mapping[str, Any] | None, model: onnx.ModelProto, is_stream: bool, count: int
+) -> dict[str, Sequence[Any]] | None:
+    if reference is None:
+        return None
     names = list(output_specs(model))
     if not isinstance(reference, Mapping) or not reference or not set(reference) <= set(names):
         raise InputError(f"reference must be a dict of arrays, named from the outputs {names}.")

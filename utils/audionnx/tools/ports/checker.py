@@ -118,10 +118,13 @@ def check_port(
         if len(chunks) != len(case.chunks):
             problem = f"the port gave {len(chunks)} chunks, expected {len(case.chunks)}"
             return PortCheck(problem, name, min(len(chunks), len(case.chunks)))
-    note = "; the port gave no state for some chunks, so that was not checked" * bool(unchecked)
-    note += f"; these names are unknown, and were ignored: {sorted(ignored)[:6]}" * bool(ignored)
-    cases = f"{len(vectors.cases)} case{'s' * (len(vectors.cases) > 1)}"
-    return PortCheck(f"{tensors} tensors in {cases} are within tolerance{note}")
+    cases = f"{len(vectors.cases)} cases" if len(vectors.cases) > 1 else "1 case"
+    detail = f"{tensors} tensors in {cases} are within tolerance"
+    if unchecked:
+        detail += "; the port gave no state for some chunks, so that was not checked"
+    if ignored:
+        detail += f"; these names are unknown, and were ignored: {sorted(ignored)[:6]}"
+    return PortCheck(detail)
 
 
 def _first_wrong_node(

@@ -104,7 +104,7 @@ def build_rust_port() -> Path:
             encoding="utf-8",
             errors="replace",
         ) as cargo,
-        progress("Compiling tract (several minutes, once)", None, " crates") as bar,
+        progress("Compiling tract (about ten minutes, once)", None, " crates") as bar,
     ):
         said = []
         for line in cargo.stdout or ():

@@ -1,5 +1,6 @@
 """Reference vectors: what a correct port must compute, chunk by chunk. See notebook 12."""
 
+import collections
 import hashlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -27,12 +28,47 @@ from audionnx.tools.ports.json_files import (
     reading_json,
     write_json,
 )
-from audionnx.tools.ports.node_vectors import NodeCall, record_nodes
 from audionnx.verify.agreement import Tolerance, difference
+from audionnx.verify.trace import SMALL
 from audionnx.verify.tracer import Tracer
 
 FORMAT = "audionnx-vectors"
 GROUPS = ("inputs", "state_before", "outputs", "state_after")
+
+
+@dataclass(frozen=True)
+class NodeCall:
+    """`inputs` and `outputs` are names, with "" for one that is left out."""
+
+    name: str
+    operator: str
+    inputs: list[str]
+    outputs: list[str]
+
+
+def record_nodes(tracer: Tracer, feeds: Arrays) -> tuple[list[NodeCall], Arrays]:
+    """The nodes in the order that they finish, and their values by name, without the weights.
+
+    A node inside a loop has a value for each turn, so the loop is recorded as one node.
+    """
+    names = {name for node in tracer.nodes for name in (*node.input, *node.output)}
+    trace = tracer.trace(feeds, names)
+    if not trace.complete:
+        raise InputError("The model cannot be run node by node. Record it without nodes=.")
+    steps = [step for step in trace.steps if step.outputs]  # entering a subgraph makes nothing
+    visits = collections.Counter(step.index for step in steps)
+    nodes, values = [], {}
+    for step in steps:
+        if step.op == "Constant" or visits[step.index] > 1:
+            continue
+        nodes.append(NodeCall(step.name, step.op, [*step.node.input], [*step.node.output]))
+        for value in filter(None, (*step.inputs, *step.outputs)):
+            array = step.arrays.get(value.name)
+            if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf":
+                continue
+            if not value.constant or array.size <= SMALL:
+                values[value.name] = array
+    return nodes, values
 
 
 @dataclass(frozen=True)
@@ -174,11 +210,9 @@ def record_vectors(
             calls = []
             for chunk in cases[name]:
                 given = chunk if isinstance(chunk, Mapping) else {next(iter(wiring.fed)): chunk}
-                feeds = {key: value.copy() for key, value in wiring.check(given).items()}
-                calls.append(feeds | wiring.constants)
-            calls[0] |= wiring.first_state(calls[0])
+                calls.append(wiring.copied(wiring.check(given)))
             turns = []
-            for feeds, made in Trial(name, calls, wiring.state).play(child.run, proto):
+            for feeds, made in wiring.trial(calls, name).play(child.run, proto):
                 for tensor in (tensor for tensor, value in made.items() if np.isnan(value).any()):
                     raise InputError(f"{tensor!r} is NaN in case {name!r}. Try diagnose on it.")
                 turns.append(Turn.of(feeds, made, wiring.state))
