@@ -228,3 +228,11 @@ def test_a_node_that_the_runtime_refuses_in_float16_is_not_blamed_on_rounding(mo
     result = ax.shrink(model_of("a = MatMul(x, w) [picky] y = Tanh(a)", w=W), "float16", {"x": X})
     assert result.kept == ["picky"]
     assert result.reasons["picky"].startswith("runtime: onnxruntime fails")
+
+
+def test_the_result_carries_its_verdict():
+    model = ax.parse_model("g (float[N] x) => (float[N] y) { y = Tanh(x) }")
+    feeds = {"x": np.linspace(-1, 1, 99, dtype=np.float32)}
+    check = ax.shrink(model, "float16", feeds).check
+    assert check.matches and 45 < check.snr < 100 and check.against == "onnxruntime"
+    assert not ax.shrink(model, "float16", feeds, min_snr=200).check.matches

@@ -11,6 +11,7 @@ import logging
 import math
 import tempfile
 from collections.abc import Collection
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -56,12 +57,8 @@ class Int8:
 
     def build(self, kept: Collection[str], packed: Collection[str] = ()) -> onnx.ModelProto:
         """Those of `kept` that are `packed` compute in float32, but store their weights in int8."""
-        chosen = {name: name not in kept for name in self.candidates}
-        versions = {
-            name: self._version(name, is_integer)
-            for name, is_integer in chosen.items()
-            if is_integer or name in packed
-        }
+        chosen = [name for name in self.candidates if name not in kept or name in packed]
+        versions = {name: self._version(name, name not in kept) for name in chosen}
 
         def convert(graph: onnx.GraphProto, made: set[str]) -> None:
             nodes = []
@@ -111,8 +108,7 @@ class Int8:
 
         DequantizeLinear would run at every call, and has blocks only from opset 21.
         """
-        nodes, copy = [], onnx.NodeProto()
-        copy.CopyFrom(node)
+        nodes, copy = [], deepcopy(node)
         for name in self.weights_of(node):
             weight, new = self.source.array(name), f"{name}/unpacked"
             sizes = (size for size in range(BLOCK, weight.size) if weight.size % size == 0)
@@ -130,9 +126,8 @@ class Int8:
         return [*nodes, copy]
 
     def _quantized(self, node: onnx.NodeProto) -> list[onnx.NodeProto] | None:
-        source, alone = self.source, onnx.NodeProto()
+        source, alone = self.source, deepcopy(node)
         after: list[onnx.NodeProto] = []
-        alone.CopyFrom(node)
         stored = {name: source.weights[name] for name in self.weights_of(node)}
         if node.op_type == "Conv":  # ConvInteger has one scale, so each channel's is taken out
             weight, result = source.array(node.input[1]), node.output[0]

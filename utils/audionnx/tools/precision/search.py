@@ -3,13 +3,14 @@
 import contextlib
 import math
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
 from audionnx.core.errors import RuntimeFailure
-from audionnx.tools.precision.extremes import Extremes
 from audionnx.tools.precision.half import Float16
 from audionnx.tools.precision.integer import Int8
-from audionnx.tools.precision.measure import Meter
+from audionnx.tools.precision.measure import Extremes, Meter, decibels
 from audionnx.verify.bisect import fewest
+from audionnx.verify.verdict import Verdict
 
 GROUPS = 32  # how many runs are spent on ranking the nodes
 FEW = 3  # up to this many kept nodes keep their float32 weights too
@@ -23,48 +24,43 @@ class Search:
     """Builds and measures each mixture of converted and kept nodes once. `tick` counts them."""
 
     def __init__(
-        self,
-        converter: Float16 | Int8,
-        meter: Meter,
-        runtime: str,
-        target: float,
-        tick: Callable[[], object],
+        self, converter: Float16 | Int8, meter: Meter, runtime: str, tick: Callable[[], object]
     ) -> None:
-        self.converter, self.meter, self.runtime, self.target = converter, meter, runtime, target
-        self.extremes = Extremes(meter, target) if isinstance(converter, Float16) else None
-        self.failures: dict[frozenset[str], RuntimeFailure] = {}  # by the nodes that were kept
+        self.converter, self.meter, self.runtime, self._tick = converter, meter, runtime, tick
+        self.extremes = Extremes(meter) if isinstance(converter, Float16) else None
+        self.on_feeds: dict[frozenset[str], Verdict] = {}  # by the nodes that were kept
         self.stopped_early = False
-        self._tick = tick
         self._scores: dict[tuple[frozenset[str], frozenset[str]], float] = {}
 
-    def on_feeds(self, kept: Collection[str], packed: Collection[str] = ()) -> float:
-        """The SNR in the runtime, or for float16 with every result rounded, if that is lower."""
-        strict = math.inf
-        if isinstance(self.converter, Int8):
-            version = self.converter.build(kept, packed)
-        elif (strict := self.meter.snr(self.converter.build(kept, strict=True))) < self.target:
-            return strict
-        else:
-            version = self.converter.build(kept)
-        found = self.meter.snr(version, self.runtime)
-        if self.meter.failure:
-            self.failures[frozenset(kept)] = self.meter.failure
-        return min(strict, found)
-
     def score(self, kept: Collection[str], packed: Collection[str] = ()) -> float:
-        """The same, lowered by whatever float16 misses on silence and at full scale."""
+        """The SNR in the runtime. For float16, it is the lowest of that, the SNR with every result
+        rounded, and the target plus what it has to spare on silence and at full scale."""
         if (key := (frozenset(kept), frozenset(packed))) not in self._scores:
             self._tick()
-            snr = self.on_feeds(kept, packed)
-            if snr >= self.target and self.extremes and isinstance(self.converter, Float16):
+            self.on_feeds[key[0]] = verdict = self._check(kept, packed)
+            snr = decibels(verdict)
+            if verdict.matches and self.extremes and isinstance(self.converter, Float16):
                 margin = self.extremes.margin(self.converter.build(kept, strict=True))
-                snr = min(snr, self.target + margin)
+                snr = min(snr, self.meter.target + margin)
             self._scores[key] = snr
         return self._scores[key]
 
+    def failure(self, kept: Collection[str]) -> RuntimeFailure | None:
+        """What the runtime said, if this mixture was tried and it failed."""
+        verdict = self.on_feeds.get(frozenset(kept))
+        return verdict.failure if verdict else None
+
+    def _check(self, kept: Collection[str], packed: Collection[str]) -> Verdict:
+        if isinstance(self.converter, Int8):
+            return self.meter.check(self.converter.build(kept, packed), self.runtime)
+        strict = self.meter.check(self.converter.build(kept, strict=True))
+        if not strict.matches:
+            return replace(strict, failure=None)  # it is not the user's runtime that failed
+        return min(self.meter.check(self.converter.build(kept), self.runtime), strict, key=decibels)
+
     def nodes_to_keep(self) -> tuple[list[str], list[str]]:
         """Those nodes, and those of them whose weights can be int8 all the same."""
-        ranked, score, target = self._by_harm(), self.score, self.target
+        ranked, score, target = self._by_harm(), self.score, self.meter.target
         if isinstance(self.converter, Float16) or score(ranked[:FEW]) >= target:
             return self._fewest(ranked, lambda some: score(some) >= target), []
         # The loss is spread out, and keeping many nodes' weights would keep most of the file.

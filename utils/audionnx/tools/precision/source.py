@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from audionnx.core.errors import logged
-from audionnx.core.model import editable
+from audionnx.core.model import copy_of, editable
 from audionnx.core.nodes import all_nodes, constant, graphs, node_name, operator
 from audionnx.graph.edit import forget_shapes, known_types, remove_unused, serialised
 from audionnx.graph.fold import evaluated, fold
@@ -51,8 +51,7 @@ class Source:
         inputs = {value.name for value in whole.graph.input}
         self.weights = {t.name: t for t in whole.graph.initializer if t.name not in inputs}
         self.whole = whole
-        self.model = onnx.ModelProto()
-        self.model.CopyFrom(whole)
+        self.model = copy_of(whole)
         self.model.graph.ClearField("initializer")
         self.model.graph.initializer.extend(t for t in whole.graph.initializer if t.name in inputs)
         for graph in graphs(self.model):
@@ -84,8 +83,7 @@ class Source:
         self, edit: Callable[[onnx.GraphProto], None], tensors: Iterable[onnx.TensorProto]
     ) -> onnx.ModelProto:
         """A copy that `edit` has changed, with those of the weights and `tensors` that it reads."""
-        model = onnx.ModelProto()
-        model.CopyFrom(self.model)
+        model = copy_of(self.model)
         edit(model.graph)
         used = {name for node in all_nodes(model) for name in node.input}
         used |= {value.name for graph in graphs(model) for value in graph.output}
