@@ -13,7 +13,6 @@ from audionnx.graph.sizes import Axis, Element, Size, axes_of
 
 FLOAT, INT32, INT64 = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64
 BOOL = ir.DataType.BOOL
-NEWEST = 18  # for a builder whose nodes suit every opset from 13 to this
 END = np.iinfo(np.int64).max  # a Slice to the end of its axis
 
 # Before these opsets, the inputs after the first were attributes.
