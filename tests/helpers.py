@@ -4,15 +4,18 @@ import builtins
 import functools
 import importlib
 import os
+import tempfile
 import types
 from pathlib import Path
 
+import onnx
 import pytest
 
 import audionnx as ax
 
 parse = ax.parse_model
 ROOT = Path(__file__).resolve().parents[1]
+_COMPILED = tempfile.TemporaryDirectory(prefix="audionnx-cases-")
 
 
 def unavailable(reason):
@@ -57,3 +60,12 @@ def runtime(name):
         return importlib.import_module(name)
     except ImportError:
         return unavailable(f"{name} is not installed.")
+
+
+def case_file(path):
+    """A case's .onnx file. Most are kept as text, in .onnxtxt, and are compiled here."""
+    if path.exists():
+        return path
+    model = onnx.parser.parse_model(path.with_suffix(".onnxtxt").read_text(encoding="utf-8"))
+    onnx.save(model, compiled := Path(tempfile.mkdtemp(dir=_COMPILED.name), path.name))
+    return compiled

@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 import audionnx as ax
-from helpers import ROOT, fetched, unavailable
+from helpers import ROOT, case_file, fetched, unavailable
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +65,12 @@ def test_the_wheel_has_the_rust_sources_and_not_their_build(wheel):
 def test_doctor(call):
     case = ROOT / "tests" / "tools" / "diagnose" / "cases" / "gather_range"
     done = call(
-        "audionnx", "doctor", case / "model.onnx", "--inputs", case / "inputs.npz", "--json"
+        "audionnx",
+        "doctor",
+        case_file(case / "model.onnx"),
+        "--inputs",
+        case / "inputs.npz",
+        "--json",
     )
     assert (done.returncode, json.loads(done.stdout)["kind"]) == (1, "index")
 

@@ -5,7 +5,7 @@ import pytest
 
 import audionnx as ax
 from audionnx.verify.agreement import Tolerance, difference
-from helpers import ROOT, fetched, parse
+from helpers import ROOT, case_file, fetched, parse
 
 SILENT = sorted((ROOT / "tests" / "fixtures" / "silent").iterdir())
 X = {"x": np.linspace(-1, 1, 4, dtype=np.float32)}
@@ -17,7 +17,7 @@ def test_every_silent_case_is_flagged(case):
     feeds, wanted = (dict(np.load(case / name)) for name in ("inputs.npz", "expected.npz"))
     is_export = case.name.startswith(("tf_", "torch_"))
     runtimes = ["onnxruntime"] if is_export else ["onnxruntime", "openvino"]
-    found = ax.compare(case / "model.onnx", feeds, runtimes, reference=wanted, repeats=0)
+    found = ax.compare(case_file(case / "model.onnx"), feeds, runtimes, reference=wanted, repeats=0)
     assert not found.agree and all(row.runs for row in found.rows)
     assert found["onnxruntime"].agree != is_export
 

@@ -6,6 +6,7 @@ import pytest
 
 import audionnx as ax
 from audionnx.core.inputs import load_feeds
+from helpers import case_file
 from tools.diagnose.checks import CASES, assert_indexed, release
 
 # The stage, the kind, and words that only a true cause or fix would hold.
@@ -37,7 +38,7 @@ EXPECTED = {
 def test_the_failing_node_the_origin_and_the_cause_are_right(name):
     label = json.loads((CASES / name / "case.json").read_text())
     feeds = load_feeds(CASES / name / "inputs.npz")
-    found = ax.diagnose(CASES / name / "model.onnx", feeds, release(label["runtime"]))
+    found = ax.diagnose(case_file(CASES / name / "model.onnx"), feeds, release(label["runtime"]))
     stage, kind, words = EXPECTED[name]
     assert (found.ok, found.stage, found.kind) == (False, stage, kind)
     assert found.certain == (name != "unknown_op")  # no fix for that one can be tried

@@ -16,7 +16,7 @@ import audionnx as ax
 from audionnx.core.inputs import load_feeds
 from audionnx.core.session import Session
 from audionnx.tools.diagnose.result import NOTEBOOKS
-from helpers import ROOT, fetched, parse
+from helpers import ROOT, case_file, fetched, parse
 from tools.diagnose.checks import CASES, assert_indexed, index_rows, index_tables, release
 from tools.diagnose.zoo import FAULTS, build, noise
 
@@ -24,7 +24,7 @@ PLAIN = "(float[3] x) => (float[3] y) { y = Abs(x) }"
 
 
 def case(name, runtime="onnxruntime"):
-    return CASES / name / "model.onnx", load_feeds(CASES / name / "inputs.npz"), runtime
+    return case_file(CASES / name / "model.onnx"), load_feeds(CASES / name / "inputs.npz"), runtime
 
 
 def fault(name, runtime="onnxruntime"):

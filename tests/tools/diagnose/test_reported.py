@@ -9,7 +9,7 @@ import pytest
 import audionnx as ax
 from audionnx.cli import main
 from audionnx.core.inputs import load_feeds
-from helpers import parse
+from helpers import case_file, parse
 from tools.diagnose.checks import assert_indexed, release
 
 CASES = Path(__file__).with_name("reported")
@@ -21,7 +21,7 @@ CURED_TWICE = {"avgpool_ceil_lost", "cache_guessed_size", "stream_offset"}
 def test_the_failing_node_the_origin_and_the_cause_are_right(case):
     label = json.loads((case / "case.json").read_text())
     feeds = load_feeds(case / "inputs.npz")
-    found = ax.diagnose(case / "model.onnx", feeds, release(label["runtime"]))
+    found = ax.diagnose(case_file(case / "model.onnx"), feeds, release(label["runtime"]))
     assert not found.ok
     assert label["origin"] in (None, found.origin)
     assert label["failing_node"] in (None, found.failing_node)

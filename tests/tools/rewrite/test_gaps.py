@@ -11,7 +11,7 @@ from onnx import numpy_helper
 
 import audionnx as ax
 from audionnx.tools.rewrite.sweep import faults_in
-from helpers import parse
+from helpers import case_file, parse
 
 HERE = Path(__file__).parent
 
@@ -28,7 +28,7 @@ def is_right(model, feeds, expected, runtime):
 def test_reported_case(case):
     target = json.loads((case / "case.json").read_text())["target"]
     feeds = dict(np.load(case / "inputs.npz"))
-    result = ax.rewrite(case / "model.onnx", target, feeds)
+    result = ax.rewrite(case_file(case / "model.onnx"), target, feeds)
     assert result.verified and result.applied
     got = ax.run(result.model, feeds, target).values()
     for wanted, found in zip(np.load(case / "expected.npz").values(), got, strict=False):

@@ -10,7 +10,7 @@ import audionnx as ax
 from audionnx.core.session import Session
 from audionnx.tools.rewrite import plan
 from audionnx.tools.rewrite.rule import rule
-from helpers import ROOT, fetched, parse
+from helpers import ROOT, case_file, fetched, parse
 
 CASES = Path(__file__).with_name("cases")
 X = {"x": np.float32([1, 2, 3])}
@@ -35,13 +35,13 @@ def negate():
 def test_exported_cases(evaluate, name, target, verdict):
     feeds = dict(np.load(CASES / f"{name}.npz"))
     expected = feeds.pop("expected")
-    result = ax.rewrite(CASES / f"{name}.onnx", target, feeds)
+    result = ax.rewrite(case_file(CASES / f"{name}.onnx"), target, feeds)
     assert result.ok and result.applied and result.check.verdict == verdict
     assert ax.snr(expected, evaluate(result.model, target, **feeds)) > 100
 
 
 def test_without_feeds_the_result_still_runs_in_tract():
-    result = ax.rewrite(CASES / "repeat_interleave_dynamo.onnx", "tract")
+    result = ax.rewrite(case_file(CASES / "repeat_interleave_dynamo.onnx"), "tract")
     assert result.ok and not result.verified and "Pass feeds" in str(result)
     session = Session(result.model, "tract", in_process=True)
     for durations in ([0, 0, 3], [2], [1, 4, 0, 0, 2, 6, 0]):
@@ -168,7 +168,7 @@ def test_the_reference_is_more_exact_than_onnx_runtimes_own_transform():
 
 def test_durations_are_expanded_after_the_lengths_are_fixed_too():
     folder = ROOT / "tests" / "tools" / "rewrite" / "cases"
-    model = ax.load_model(folder / "repeat_interleave_loop.onnx")
+    model = ax.load_model(case_file(folder / "repeat_interleave_loop.onnx"))
     with np.load(folder / "repeat_interleave_loop.npz") as arrays:
         feeds = {value.name: arrays[value.name] for value in model.graph.input}
     fixed = ax.fix_inputs(model, {name: array.shape for name, array in feeds.items()})
