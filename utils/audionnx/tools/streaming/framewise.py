@@ -19,6 +19,7 @@ from audionnx.tools.streaming.signals import (
     NEEDS_THE_LENGTH,
     STATISTICS,
     Blocked,
+    Pairs,
     Signal,
     Size,
     Sizes,
@@ -66,10 +67,7 @@ def apply(
 
 def elementwise(line: Timeline, node: ir.Node, *given: Any) -> list[Signal]:
     operands = [known for known in given if known is not None]
-    places = {known.axis - known.rank for known in operands if isinstance(known, Signal)}
-    if len(places) > 1:
-        raise Blocked("sets every step against every other", ATTENTION)
-    from_end = places.pop()
+    (from_end,) = {known.axis - known.rank for known in operands if isinstance(known, Signal)}
     are_indices = not any(getattr(known, "sources", None) for known in operands)
     if node.op_type == "Clip" and are_indices and any(isinstance(k, Sizes) for k in operands):
         raise Blocked(
@@ -126,12 +124,10 @@ def reduce(line: Timeline, node: ir.Node, source: Signal, axes: Any = None) -> A
 
 def product(line: Timeline, node: ir.Node, *given: Any) -> list[Signal]:
     """MatMul, Gemm and Einsum, by the letter that time has in their equation."""
-    terms, result = _equation(node, [len(offline_shape(k)) for k in given if k is not None])
+    terms, result = equation(node, [len(offline_shape(k)) for k in given if k is not None])
     pairs = list(zip(terms, given, strict=False))
-    letters = {term[known.axis] for term, known in pairs if isinstance(known, Signal)}
-    if len(letters) > 1:
-        raise Blocked("sets every step against every other, as full attention does", ATTENTION)
-    if (letter := letters.pop()) not in result:
+    letter, *others = {term[known.axis] for term, known in pairs if isinstance(known, Signal)}
+    if others or letter not in result:
         raise Blocked(OVER_ALL_TIME, ATTENTION)
     for term, known in pairs:
         for axis in (axis for axis, other in enumerate(term) if other == letter):
@@ -148,28 +144,33 @@ def transpose(line: Timeline, node: ir.Node, source: Signal) -> Signal:
 
 
 def reshape(line: Timeline, node: ir.Node, source: Signal, given: Any = None) -> Signal:
-    """Reshape, Flatten, Squeeze and Unsqueeze."""
+    new = new_shape(node, source, given)
+    if sum(map(varies, new)) > 1:  # a -1 beside time is the same at each length that fits
+        fits = math.prod(new) == math.prod(offline_shape(source))
+        line.require(fits, "fits no length", FIXED_LENGTH)
+        new = [
+            int(n[line.allowed][0]) if varies(n) and not np.ptp(n[line.allowed]) else n for n in new
+        ]
+    return reshaped(line, source, new)
+
+
+def new_shape(node: ir.Node, source: Signal | Pairs, given: Any = None) -> list[Size]:
+    """The offline result's shape, for Reshape, Flatten, Squeeze and Unsqueeze."""
     old = offline_shape(source)
     if node.op_type == "Squeeze":
-        axes = axes_of(node, given, source.rank)
+        axes = axes_of(node, given, len(old))
         axes = axes or [axis for axis, size in enumerate(old) if not varies(size) and size == 1]
-        return reshaped(line, source, [size for axis, size in enumerate(old) if axis not in axes])
+        return [size for axis, size in enumerate(old) if axis not in axes]
     if node.op_type == "Unsqueeze":
-        for axis in sorted(axes_of(node, given, source.rank + fixed(given, "axes").size)):
+        for axis in sorted(axes_of(node, given, len(old) + fixed(given, "axes").size)):
             old.insert(axis, 1)
-        return reshaped(line, source, old)
+        return old
     if node.op_type == "Flatten":
         axis = attribute(node, "axis", 1)
-        return reshaped(line, source, [math.prod(old[:axis]), math.prod(old[axis:])])
+        return [math.prod(old[:axis]), math.prod(old[axis:])]
     new = entries(given, "a shape")
     new = [old[axis] if not varies(size) and size == 0 else size for axis, size in enumerate(new)]
-    for axis in [axis for axis, size in enumerate(new) if not varies(size) and size == -1]:
-        rest = -math.prod(new)
-        new[axis] = math.prod(old) // rest
-        if varies(rest):
-            line.require(math.prod(old) % rest == 0, "fits no length", FIXED_LENGTH)
-            new[axis] = line.single(new[axis], "a second axis")
-    return reshaped(line, source, new)
+    return [math.prod(old) // -math.prod(new) if not varies(n) and n == -1 else n for n in new]
 
 
 def reshaped(line: Timeline, source: Signal, new: list[Size]) -> Signal:
@@ -232,7 +233,7 @@ def _is_tame(node: ir.Node, given: Sequence[Any]) -> bool:
     return node.op_type in TAME or (node.op_type == "Div" and isinstance(given[1], ir.Value))
 
 
-def _equation(node: ir.Node, ranks: list[int]) -> tuple[list[str], str]:
+def equation(node: ir.Node, ranks: list[int]) -> tuple[list[str], str]:
     """Each input's letters, and the result's. Capitals stand for the axes that broadcast."""
 
     def batch(count: int) -> str:
@@ -246,10 +247,10 @@ def _equation(node: ir.Node, ranks: list[int]) -> tuple[list[str], str]:
         left, right = "mk" if ranks[0] > 1 else "k", "kn" if ranks[1] > 1 else "k"
         result = batch(max(ranks) - 2) + (left + right).replace("k", "")
         return [batch(ranks[0] - 2) + left, batch(ranks[1] - 2) + right], result
-    equation = attribute(node, "equation").replace(" ", "")
-    if equation != equation.lower():
+    text = attribute(node, "equation").replace(" ", "")
+    if text != text.lower():
         raise Blocked("has capitals in its equation", "Write it in small letters.")
-    inputs, arrow, result = equation.partition("->")
+    inputs, arrow, result = text.partition("->")
     if not arrow:
         result = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
     given = list(zip(inputs.split(","), ranks, strict=True))

@@ -1,6 +1,6 @@
 """What the walk knows about a tensor, and how it says that a model cannot stream.
 
-A tensor is a `Signal`, `Sizes`, or a plain value that has no time.
+A tensor is a `Signal`, `Pairs`, `Sizes`, or a plain value that has no time.
 
 Lengths are not formulas. Each is a vector, with an entry for each of some thousands of consecutive
 lengths of the recording. So any arithmetic on shapes works, padding to a multiple included.
@@ -15,6 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from audionnx.core.errors import InputError
+from audionnx.core.nodes import attribute
 
 NEEDS_THE_LENGTH = "computes with the recording's total length, which a stream does not know"
 STATISTICS = (
@@ -22,8 +23,8 @@ STATISTICS = (
     "(CumSum), or BatchNorm. Or do this step outside the model."
 )
 ATTENTION = (
-    "Train with a recurrent or convolutional layer there, or with causal attention and export it "
-    "with a key-value cache."
+    "Train with a mask that keeps each step to a fixed number of steps or blocks around it, and "
+    "compute the mask from torch.arange or tril. Or export causal attention with a key-value cache."
 )
 FIXED_LENGTH = "Export the model again with a dynamic time axis, and no length as a Python number."
 KEEP_ALL = "Let the model give every step, and pick from them outside it."
@@ -58,8 +59,9 @@ class NotStreamable(InputError):
 class Blocked(Exception):
     """A rule's refusal. The walk knows the node, and turns this into `NotStreamable`."""
 
-    def __init__(self, problem: str, advice: str = CUT_IT_OUT) -> None:
+    def __init__(self, problem: str, advice: str = CUT_IT_OUT, node: ir.Node | None = None) -> None:
         self.problem, self.advice = problem, advice
+        self.node = node  # an earlier one, if that is to blame
 
 
 class UnevenChunk(Exception):
@@ -145,7 +147,35 @@ class Sizes:
     slopes: np.ndarray  # each entry's mean rise for a step of the recording, as a Fraction
 
 
-Known = Signal | Sizes | ir.Value
+QUERY, KEY = "query", "key"
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    """A tensor with two time axes, such as attention's scores: a note of how it is made."""
+
+    value: ir.Value  # a stand-in, with one step on each time axis
+    axes: tuple[int, int]
+    length: np.ndarray
+    node: ir.Node
+    given: tuple[Any, ...]
+    picks: list[tuple[int, ...]]  # for each input, which of `axes` its own time axes become
+
+    @property
+    def softmax_axis(self) -> int:
+        return int(attribute(self.node, "axis", -1)) % len(shape_of(self.value))
+
+    @property
+    def is_softmax_over_time(self) -> bool:
+        return self.node.op_type == "Softmax" and self.softmax_axis in self.axes
+
+    def operands(self, roles: tuple[str, ...]) -> list[tuple[Any, tuple[str, ...]]]:
+        """Each input with the roles of its time axes, if these are the roles of ours."""
+        pairs = zip(self.given, self.picks, strict=True)
+        return [(known, tuple(roles[pick] for pick in picks)) for known, picks in pairs]
+
+
+Known = Signal | Pairs | Sizes | ir.Value
 
 
 def shape_of(value: ir.Value) -> list[int]:
@@ -170,6 +200,9 @@ def offline_shape(known: Known) -> list[Size]:
         return list(known.table.shape[:-1])
     if isinstance(known, ir.Value):
         return shape_of(known)
+    if isinstance(known, Pairs):
+        sizes = enumerate(shape_of(known.value))
+        return [known.length if axis in known.axes else size for axis, size in sizes]
     shape: list[Size] = list(known.shape)
     shape[known.axis] = known.length * known.outer
     return shape

@@ -138,7 +138,8 @@ def arithmetic(line: Timeline, node: ir.Node, *given: Any) -> Known:
     """A node whose inputs are sizes and constants."""
     if node.op_type in ELEMENTWISE:
         return _elementwise(line, node, [None if k is None else _as_sizes(k) for k in given])
-    if node.op_type == "ReduceProd" and len(offline_shape(given[0])) == 1:
+    is_longest = node.op_type == "ReduceMax" and offline_shape(given[0]) == [1]  # of one recording
+    if is_longest or (node.op_type == "ReduceProd" and len(offline_shape(given[0])) == 1):
         return _product(line, entries(given[0], "sizes"), keep=attribute(node, "keepdims", 1))
     if node.op_type not in MOVES - {"Pad", "Split", "ScatterND", "ScatterElements"}:
         raise Blocked(NEEDS_THE_LENGTH, STATISTICS)
@@ -236,8 +237,6 @@ def spread(line: Timeline, value: ir.Value, target: list[Size]) -> Known:
     timed = [place for place, size in enumerate(target) if varies(size)]
     if not timed:
         return line.build.Expand(value, np.array(target, np.int64))
-    if len(timed) > 1:
-        raise Blocked("makes a table of every step against every other, as attention masks are")
     length, from_end = target[timed[0]], timed[0] - len(target)
     own = offline_shape(value)
     if len(own) >= -from_end and own[from_end] != 1:

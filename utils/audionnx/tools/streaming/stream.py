@@ -1,7 +1,7 @@
 """The result: what a caller must know to drive a streaming model, and a stream that does so."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
 import onnx
@@ -23,6 +23,7 @@ from audionnx.core.signature import (
     output_specs,
 )
 from audionnx.core.stream import Stream
+from audionnx.tools.streaming.timeline import NO_LIMIT
 from audionnx.verify.agreement import Tolerance, difference
 from audionnx.verify.verdict import Verdict
 
@@ -55,6 +56,7 @@ class Layout:
     """The offline model takes `n` steps if `n % period` is among `remainders`.
 
     It treats a recording of fewer than `shortest` steps in another way than the stream would.
+    The inputs in `optional` give the recording's length, which need not be known before its end.
     """
 
     chunk: int
@@ -65,6 +67,7 @@ class Layout:
     period: int
     remainders: list[int]
     shortest: int = 0
+    optional: list[str] = field(default_factory=list)
 
     def next_length(self, count: int) -> int:
         """The shortest length from `count` on that the offline model takes."""
@@ -106,7 +109,7 @@ class PieceStream(NoCopies):
     ) -> None:
         threads = {} if runtime == "tract" else {"threads": 1}
         self._stream = Stream(model, runtime, state, options={**threads, **(options or {})})
-        self._layout, self._one_caller = layout, OneCaller("stream")
+        self.layout, self._one_caller = layout, OneCaller("stream")
         specs = input_specs(model)
         self._specs = {n: s for n, s in specs.items() if n not in state and n != layout.valid}
         self._nothing: Arrays = {}
@@ -126,20 +129,28 @@ class PieceStream(NoCopies):
         with self._one_caller:
             self._stream.reset()
             self._calls = 0
-            self._waiting = {name: self._nothing[name] for name in self._layout.inputs}
-            self._made = {name: self._nothing[name] for name in self._layout.outputs}
-            self._given = dict.fromkeys(self._layout.outputs, 0)
+            self._waiting = {name: self._nothing[name] for name in self.layout.inputs}
+            self._made = {name: self._nothing[name] for name in self.layout.outputs}
+            self._given = dict.fromkeys(self.layout.outputs, 0)
             self._timeless: Arrays = {}
+            for name in self.layout.optional:
+                self._settings.pop(name, None)
 
     def push(self, feeds: Feeds) -> Arrays:
         """The output steps that these input steps complete. There may be none yet."""
         with self._one_caller:
-            needed = {n: s for n, s in self._specs.items() if n not in self._settings}
+            spared = {*self._settings, *self.layout.optional}
+            needed = {n: spec for n, spec in self._specs.items() if n not in spared}
             arrays = check_feeds(feeds, needed, self._specs)
             for name, array in arrays.items():
                 if array.dtype.kind == "f" and not np.isfinite(array).all():
                     raise InputError(f"Input {name!r} holds NaN or Inf. Repair or drop it.", name)
-            tracks = self._layout.inputs
+            tracks = self.layout.inputs
+            steps = arrays[self._first].shape[tracks[self._first].axis]
+            for name in arrays.keys() & self.layout.optional:
+                if self._count(self._first) and steps and (arrays[name] == steps).all():
+                    problem = f"Input {name!r} is the whole recording's length, not this piece's."
+                    raise InputError(problem, name, advice="Leave it out.")
             self._settings |= {n: array.copy() for n, array in arrays.items() if n not in tracks}
             for name, track in tracks.items():
                 self._waiting[name] = np.concatenate(
@@ -148,7 +159,7 @@ class PieceStream(NoCopies):
             calls = min(
                 self._waiting[n].shape[track.axis] // track.steps for n, track in tracks.items()
             )
-            self._advance([self._layout.chunk] * calls)
+            self._advance([self.layout.chunk] * calls, NO_LIMIT)
             return self._release(self._count(self._first))
 
     def flush(self) -> Arrays:
@@ -160,7 +171,7 @@ class PieceStream(NoCopies):
             return self._flush()
 
     def _flush(self) -> Arrays:
-        layout, chunk = self._layout, self._layout.chunk
+        layout, chunk = self.layout, self.layout.chunk
         if not (count := self._count(self._first)):
             self.reset()
             return dict(self._made)
@@ -183,20 +194,25 @@ class PieceStream(NoCopies):
             -(-(track.length(total, chunk) + layout.delay[name]) // track.steps)
             for name, track in layout.outputs.items()
         )
-        self._advance([min(max(total - k * chunk, 0), chunk) for k in range(self._calls, calls)])
+        if layout.optional:  # an output that is made from the length needs one call that knows it
+            calls = max(calls, self._calls + 1)
+        valid = [min(max(total - k * chunk, 0), chunk) for k in range(self._calls, calls)]
+        self._advance(valid, count)
         outputs = self._release(total)
         self.reset()
         return outputs
 
     def _count(self, name: str) -> int:
-        track = self._layout.inputs[name]
+        track = self.layout.inputs[name]
         return self._calls * track.steps + self._waiting[name].shape[track.axis]
 
-    def _advance(self, valid_counts: list[int]) -> None:
-        layout = self._layout
+    def _advance(self, valid_counts: list[int], length: int) -> None:
+        layout = self.layout
+        unknown = [self._specs[name] for name in layout.optional if name not in self._settings]
+        lengths = {s.name: np.full([1] * len(s.shape or ()), length, s.dtype) for s in unknown}
         made = {name: [held] for name, held in self._made.items()}
         for valid in valid_counts:
-            feeds = dict(self._settings)
+            feeds = self._settings | lengths
             for name, track in layout.inputs.items():
                 feeds[name] = _chunk_of(self._waiting[name], track.axis, track.steps)
             if layout.valid:
@@ -207,7 +223,7 @@ class PieceStream(NoCopies):
             for name, track in layout.outputs.items():
                 early = max(layout.delay[name] - self._calls * track.steps, 0)
                 made[name].append(_span(outputs.pop(name), track.axis, early, None))
-            self._timeless = outputs
+            self._timeless = {} if unknown and length == NO_LIMIT else outputs
             self._calls += 1
         self._made = {n: np.concatenate(made[n], track.axis) for n, track in layout.outputs.items()}
 
@@ -215,9 +231,9 @@ class PieceStream(NoCopies):
         """A model that crops its end makes steps that may turn out not to exist. Those wait,
         and so does all output while the recording may still turn out too short."""
         outputs = dict(self._timeless)
-        for name, track in self._layout.outputs.items():
-            certain = max(track.length(count, self._layout.chunk) - self._given[name], 0)
-            if count < self._layout.shortest:
+        for name, track in self.layout.outputs.items():
+            certain = max(track.length(count, self.layout.chunk) - self._given[name], 0)
+            if count < self.layout.shortest:
                 certain = 0
             outputs[name] = _span(self._made[name], track.axis, 0, certain)
             self._made[name] = _span(self._made[name], track.axis, certain, None).copy()
@@ -295,6 +311,8 @@ class StreamingModel(Report):
         yield Field("State", f"{size:,} bytes in {len(self.state)} of the inputs, zeros at first")
         if layout.valid:
             yield Field("End", f"feed {layout.valid!r} the number of real steps in each chunk")
+        for name in layout.optional:
+            yield Field("Optional", f"{name!r}, the whole recording's length")
         if len(layout.remainders) < layout.period:
             rests = " or ".join(map(str, layout.remainders[:8])) + " ..." * (
                 len(layout.remainders) > 8
@@ -313,10 +331,10 @@ def _require_same_as_onnx_runtime(
     late = max(layout.delay[name] // track.steps for name, track in layout.outputs.items())
     count = layout.next_length(max((late + 8) * layout.chunk + 1, layout.shortest))
     given = plausible_feeds(model, layout.chunk)
-    feeds = {name: given[name] for name in given.keys() - {*state, layout.valid}}
+    feeds = {name: given[name] for name in given.keys() - {*state, layout.valid, *layout.optional}}
     feeds |= made_up_noise(layout, given, count, NOISE)
     wanted, got = (
-        streamed_whole(PieceStream(model, state, layout, name), layout, feeds)
+        streamed_whole(PieceStream(model, state, layout, name), feeds)
         for name in ("onnxruntime", runtime)
     )
     tolerance = Tolerance(min_snr=RUNTIME_SNR)
@@ -344,8 +362,8 @@ def made_up_noise(layout: Layout, given: Arrays, count: int, kind: str) -> Array
     return feeds
 
 
-def streamed_whole(stream: PieceStream, layout: Layout, feeds: Arrays) -> Arrays:
+def streamed_whole(stream: PieceStream, feeds: Arrays) -> Arrays:
     most, outputs = stream.push(feeds), stream.flush()
-    for name, track in layout.outputs.items():
+    for name, track in stream.layout.outputs.items():
         outputs[name] = np.concatenate([most[name], outputs[name]], track.axis)
     return outputs

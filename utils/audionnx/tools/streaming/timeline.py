@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -50,6 +51,8 @@ class Timeline:
         self.shortest = 0, ""  # the length below which a node behaves differently, and that node
         self.starved = 0, ""  # the length below which a node is short of steps, and that node
         self.drifting: list[str] = []  # nodes whose own rounding grows with time, offline
+        self.origins: dict[Signal, tuple[ir.Node, list[Any]]] = {}  # each one's node and inputs
+        self.attended = 0  # the most steps a call that any attention takes
         self._buffers: dict[tuple[ir.Value, int], ir.Value] = {}
         self._masked: dict[object, Signal] = {}
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from audionnx.core.errors import InputError, RuntimeFailure
-from audionnx.core.inputs import plausible_feeds
+from audionnx.core.inputs import is_count, plausible_feeds
 from audionnx.core.marks import STREAMING, mark_source, mark_state, read_mark
 from audionnx.core.model import (
     ModelLike,
@@ -47,13 +47,14 @@ from audionnx.tools.streaming.stream import (
     streamed_whole,
 )
 from audionnx.tools.streaming.timeline import Timeline
-from audionnx.verify.agreement import Tolerance, holds_a_number
+from audionnx.verify.agreement import Tolerance, holds_a_number, is_finite
 from audionnx.verify.judge import Judge
 from audionnx.verify.verdict import Verdict
 
 OLDEST_OPSET = 13  # from here on, axes and pads are inputs
 ONE_THREAD = {"threads": 1}
 FAR, FAR_IF_DRIFTING = 70_001, 8_001  # in steps
+FAR_IF_ATTENDING = 1500  # offline, its memory grows with the square of the length
 DRIFT_SNR = 50  # in dB, where the offline model's own rounding grows with time
 
 
@@ -102,7 +103,12 @@ def make_streaming(
             affordable=_affordable_calls(line),
             drifts=bool(line.drifting),
         )
+        result.layout = replace(result.layout, optional=check.lengths)
         result.check = check.verdict(result.stream())
+        if check.lengths and not result.check.matches:  # they do more than mask the end
+            result.layout = replace(result.layout, optional=[])
+            result.check = check.verdict(result.stream())
+        result.layout.write(result.model)
     except RuntimeFailure as failure:
         raise NotStreamable(
             f"The streaming model could not be checked. {failure}",
@@ -129,7 +135,8 @@ def make_streaming(
 def _affordable_calls(line: Timeline) -> int:
     """About as many as make twenty million numbers, so that a large model's check stays quick."""
     numbers = sum(math.prod(shape_of(node.outputs[0])) for node in line.build.nodes)
-    return min(20_000_000 // numbers, 1000)
+    most = FAR_IF_ATTENDING // line.attended if line.attended else 1000
+    return min(20_000_000 // numbers, most, 1000)
 
 
 def _prepared(original: onnx.ModelProto) -> ir.Model:
@@ -326,7 +333,6 @@ class Check:
         affordable: int,
         drifts: bool,
     ) -> None:
-        self._has_feeds = feeds is not None
         self._far = min(affordable * layout.chunk + 1, FAR_IF_DRIFTING if drifts else FAR)
         self._tolerance = Tolerance(min_snr=DRIFT_SNR if drifts else None)
         self._offline, self._layout, self._only = offline, layout, only
@@ -347,6 +353,11 @@ class Check:
                     )
 
     @property
+    def lengths(self) -> list[str]:
+        """The inputs that give the length of the whole recording."""
+        return self._whole(self._answers[-1][0].calls[0])
+
+    @property
     def silent_outputs(self) -> list[str]:
         """Those that hold one value throughout, and so would match whatever the stream did."""
         return [
@@ -358,17 +369,22 @@ class Check:
     def verdict(self, stream: PieceStream) -> Verdict:
         """A recording on which the offline model is not finite can only show a difference."""
         matched: dict[str, Verdict] = {}
-        for trial, wanted in self._answers:
-            outcome = Outcome([streamed_whole(stream, self._layout, trial.calls[0])])
-            expected = {name: [value] for name, value in wanted.items()}
-            with Judge(
-                self._offline, trial, self._tolerance, expected=expected, equal_nan=True
-            ) as judge:
-                found = judge.assess(outcome, Setup(), self._offline)
-            if found.matches:
-                matched[trial.label] = found
-            elif found.verdict == "differs" or all(np.isfinite(a).all() for a in wanted.values()):
-                return replace(found, reason=f"On {trial.label}: {found.reason}")
+        # One judge for all, since measuring a model's rounding starts with a costly edit of it.
+        first, wanted = self._answers[0]
+        expected = {name: [value] for name, value in wanted.items()}
+        with Judge(
+            self._offline, first, self._tolerance, expected=expected, equal_nan=True
+        ) as judge:
+            for trial, wanted in self._answers:
+                expected.update({name: [value] for name, value in wanted.items()})
+                left_out = {*stream.layout.optional}.intersection(self._whole(trial.calls[0]))
+                feeds = {n: array for n, array in trial.calls[0].items() if n not in left_out}
+                outcome = Outcome([streamed_whole(stream, feeds)])
+                found = judge.assess(outcome, Setup(), self._offline, trial)
+                if found.matches:
+                    matched[trial.label] = found
+                elif found.verdict == "differs" or all(map(is_finite, wanted.values())):
+                    return replace(found, reason=f"On {trial.label}: {found.reason}")
         if not matched:
             raise InputError(
                 f"The offline model gives NaN or Inf, so there is no check. {found.reason}",
@@ -397,12 +413,13 @@ class Check:
             for count in (max(chunk - 1, 3, shortest), max(self._far, 2 * long + 3)):
                 yield iter([self._made_up(given, count, NOISE)])
 
+    def _whole(self, feeds: Arrays) -> list[str]:
+        first, track = next(iter(self._layout.inputs.items()))
+        length = feeds[first].shape[track.axis]
+        return [n for n, a in feeds.items() if is_count(n, a) and a.size == 1 and a == length]
+
     def _made_up(self, given: Arrays, count: int, kind: str) -> Trial:
-        layout, feeds = self._layout, dict(given)
-        count = layout.next_length(count)
-        if not self._has_feeds:  # an input that gives the length would mask all but one chunk
-            longer = plausible_feeds(self._offline, count)
-            feeds |= {name: array for name, array in longer.items() if array.size == 1}
-        return Trial(
-            f"{count} steps of {kind}", [feeds | made_up_noise(layout, given, count, kind)]
-        )
+        count = self._layout.next_length(count)
+        feeds = given | {n: np.full_like(a, count) for n, a in given.items() if is_count(n, a)}
+        feeds |= made_up_noise(self._layout, given, count, kind)
+        return Trial(f"{count} steps of {kind}", [feeds])

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
+from audionnx.core.inputs import is_count
 from audionnx.core.nodes import (
     ELEMENTWISE,
     POOLS,
@@ -16,9 +18,8 @@ from audionnx.core.nodes import (
     node_name,
     operator,
 )
-from audionnx.tools.streaming import cutting, framewise, indexing, sizes, traced, windows
+from audionnx.tools.streaming import attention, cutting, framewise, indexing, sizes, traced, windows
 from audionnx.tools.streaming.signals import (
-    ATTENTION,
     STATISTICS,
     Blocked,
     Known,
@@ -28,6 +29,7 @@ from audionnx.tools.streaming.signals import (
     UnevenChunk,
     array_of,
     dtype_of,
+    shape_of,
 )
 from audionnx.tools.streaming.timeline import Timeline
 
@@ -70,6 +72,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "Transpose": framewise.transpose,
 }
 _KEEP_EDGES = {"Conv", "STFT", "Transpose", *POOLS, *_RESHAPES}
+_TAKE_SIZES = {"ConstantOfShape": 0, "Expand": 1, "Range": 1, "Reshape": 1}  # from this input on
 _MAKE_TIME = {"ConstantOfShape", "Expand", "Range", "Tile"}
 _TIME_IN_ANY_INPUT = (
     framewise.elementwise,
@@ -100,13 +103,15 @@ class Walk:
         for node in graph:
             self.line.build.scope = node_name(node)
             try:
-                made = self._results(node, [self[value] for value in node.inputs])
+                given = [self[value] for value in node.inputs]
+                made = self._results(node, given)
                 made = made if isinstance(made, list) else [made]
                 if any(map(is_used, node.outputs[len(made) :])):
                     raise Blocked("has a second output, for which there is no rule")
                 for signal in made:
                     if isinstance(signal, Signal):
                         self._check(signal)
+                        self.line.origins.setdefault(signal, (node, given))
             except Blocked as refusal:
                 raise refused(node, refusal) from None
             except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -140,6 +145,15 @@ class Walk:
             raise Blocked("draws random numbers", "Make the noise an input of the model.")
         if "::" in kind or bodies_of(node):
             raise _unknown(kind)
+        if kind in _TAKE_SIZES or any(isinstance(known, Sizes) for known in given):
+            first = _TAKE_SIZES.get(kind, 0)
+            given[first:] = map(self._as_size, node.inputs[first:], given[first:])
+        if kind == "Attention":
+            graph = attention.written_out(node, given, line.build.opset)
+            self.known.update(zip(graph.inputs, given, strict=True))
+            return self.through(graph)
+        if attention.takes(node, given):
+            return attention.follow(line, node, *given)
         if any(isinstance(known, Signal) for known in given):
             return self._along_time(node, given)
         if not any(isinstance(known, Sizes) for known in given):
@@ -149,6 +163,19 @@ class Walk:
         if kind in _MAKE_TIME or (kind == "Slice" and not isinstance(given[0], Sizes)):
             return RULES[kind](line, node, *given)
         return sizes.arithmetic(line, node, *given)
+
+    def _as_size(self, value: Any, known: Any) -> Any:
+        """A size made from a `lengths` input, as by `lengths.max()`, is the recording's own."""
+        if value is None or not isinstance(known, ir.Value) or known not in self.line.build.fed:
+            return known
+        if node := value.producer():
+            given = [self._as_size(source, self[source]) for source in node.inputs]
+            if not any(isinstance(source, Sizes) for source in given):
+                return known
+            return sizes.arithmetic(self.line, node, *given)
+        if shape_of(known) == [1] and is_count(value.name, np.zeros(1, dtype_of(known))):
+            return self.line.sizes([self.line.lengths])
+        return known
 
     def _along_time(self, node: ir.Node, given: list[Any]) -> Any:
         line, rule = self.line, RULES.get(node.op_type)
@@ -187,14 +214,17 @@ class Walk:
 
 
 def refused(node: ir.Node, refusal: Blocked) -> NotStreamable:
-    name = node_name(node)
-    message = f"Cannot stream: the {operator(node)} node {name!r} {refusal.problem}."
+    node = refusal.node or node
+    name, kind = node_name(node), node.meta.get("operator", operator(node))
+    message = f"Cannot stream: the {kind} node {name!r} {refusal.problem}."
     return NotStreamable(message, name, advice=refusal.advice)
 
 
 def _unknown(kind: str) -> Blocked:
     if "Attention" in kind:
-        return Blocked("is attention, for which there is no rule", ATTENTION)
+        return Blocked(
+            "is a runtime's own attention", "Stream the model as it was before that fusion."
+        )
     return Blocked(
         "is an operator whose effect along time make_streaming does not know",
         "See whether audionnx.rewrite replaces it. Or cut the model there with "
