@@ -158,6 +158,8 @@ class Bounds:
             return between(0, (x.most > HIDDEN) | (not is_over_time))  # type: ignore[union-attr]
         if kind == "Cast" and dtype.kind == "b":
             return _not(_zero(x))  # type: ignore[arg-type]
+        if kind == "Cast" and dtype.itemsize < 4 and np.any(x.high[..., 1:]):
+            return None  # so small a type cannot count on
         if kind in ("Cast", "Ceil", "Div", "Floor", "Mod"):
             return self._rounded(kind, dtype.kind != "f", x, *rest)  # type: ignore[arg-type]
         return _ARITHMETIC[kind](x, *rest)
@@ -251,6 +253,7 @@ _ARITHMETIC: dict[str, Any] = {
     "Neg": Bound.__neg__,
     "Not": _not,
     "Relu": lambda x: x.maximum(ZERO),
+    "Sign": lambda x: between(np.sign(x.least), np.sign(x.most)),
     "Sub": lambda x, y: x.plus(-y),
     "Where": _where,
     "Xor": lambda x, y: _not(_zero(_gap(x, y))),

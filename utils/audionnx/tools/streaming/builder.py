@@ -13,8 +13,9 @@ from onnx_ir.passes import common as passes
 
 from audionnx.core.errors import logged
 from audionnx.core.model import editable, quiet_libraries
+from audionnx.core.nodes import attribute
 from audionnx.graph.analysis import Analysis
-from audionnx.graph.builder import Builder
+from audionnx.graph.builder import BOOL, Builder
 from audionnx.graph.edit import serialised
 from audionnx.graph.fold import FOLDABLE, evaluated
 from audionnx.tools.streaming.signals import Blocked, array_of, shape_of
@@ -57,6 +58,11 @@ class ChunkBuilder(Builder):
             with logged(f"A constant {node.op_type} is left to the runtime", Exception):
                 results = evaluated(node, list(map(array_of, node.inputs)), self.opset)
                 return list(map(self.value, results))
+        # tract makes a symbolic size of whatever is cast to int64, and cannot compare booleans.
+        if node.op_type == "Cast" and given[0].dtype == attribute(node, "to"):
+            return given
+        if node.op_type == "Equal" and given[0].dtype == BOOL:
+            return [self.Not(self.Xor(*given))]
         for value in super().add(node):
             if value.shape is None and node.op_type in _KEEP_SHAPE:
                 value.type, value.shape = given[0].type, given[0].shape

@@ -28,7 +28,10 @@ ATTENTION = (
 )
 FIXED_LENGTH = "Export the model again with a dynamic time axis, and no length as a Python number."
 KEEP_ALL = "Let the model give every step, and pick from them outside it."
-POSITIONS = "Encode positions with a convolution or a recurrent layer, which have no last one."
+POSITIONS = (
+    "Compute rotary angles and masks from torch.arange in forward(), and keep no table of them. Or "
+    "encode positions with a convolution or a recurrent layer, which have no last one."
+)
 CUT_IT_OUT = "Cut the model before or after it with onnx.utils.extract_model, and stream the rest."
 Size = Any  # an int, or a vector with an entry for each length of the recording
 

@@ -23,7 +23,7 @@ from audionnx.core.signature import (
     output_specs,
 )
 from audionnx.core.stream import Stream
-from audionnx.tools.streaming.timeline import NO_LIMIT
+from audionnx.tools.streaming.timeline import LONG
 from audionnx.verify.agreement import Tolerance, difference
 from audionnx.verify.verdict import Verdict
 
@@ -159,7 +159,7 @@ class PieceStream(NoCopies):
             calls = min(
                 self._waiting[n].shape[track.axis] // track.steps for n, track in tracks.items()
             )
-            self._advance([self.layout.chunk] * calls, NO_LIMIT)
+            self._advance([self.layout.chunk] * calls)
             return self._release(self._count(self._first))
 
     def flush(self) -> Arrays:
@@ -206,9 +206,11 @@ class PieceStream(NoCopies):
         track = self.layout.inputs[name]
         return self._calls * track.steps + self._waiting[name].shape[track.axis]
 
-    def _advance(self, valid_counts: list[int], length: int) -> None:
+    def _advance(self, valid_counts: list[int], total: int | None = None) -> None:
+        """`total` is the recording's length. Until that is known, its end is said to be far off."""
         layout = self.layout
         unknown = [self._specs[name] for name in layout.optional if name not in self._settings]
+        length = total or self._count(self._first) + LONG
         lengths = {s.name: np.full([1] * len(s.shape or ()), length, s.dtype) for s in unknown}
         made = {name: [held] for name, held in self._made.items()}
         for valid in valid_counts:
@@ -223,7 +225,7 @@ class PieceStream(NoCopies):
             for name, track in layout.outputs.items():
                 early = max(layout.delay[name] - self._calls * track.steps, 0)
                 made[name].append(_span(outputs.pop(name), track.axis, early, None))
-            self._timeless = {} if unknown and length == NO_LIMIT else outputs
+            self._timeless = {} if unknown and not total else outputs
             self._calls += 1
         self._made = {n: np.concatenate(made[n], track.axis) for n, track in layout.outputs.items()}
 

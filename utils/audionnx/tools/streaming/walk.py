@@ -114,6 +114,8 @@ class Walk:
                         self.line.origins.setdefault(signal, (node, given))
             except Blocked as refusal:
                 raise refused(node, refusal) from None
+            except NotStreamable:
+                raise  # from inside a branch
             except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
                 odd = Blocked(f"has inputs or settings that its rule does not cover ({error})")
                 raise refused(node, odd) from error
