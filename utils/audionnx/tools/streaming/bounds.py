@@ -165,8 +165,8 @@ class Bounds:
         return _ARITHMETIC[kind](x, *rest)
 
     def _rounded(self, kind: str, is_whole: bool, x: Bound, by: Bound = ONE) -> Bound | None:
-        if not np.all(by.least > 0):
-            return None
+        if not np.all(by.least > 0):  # zero stays zero, and nothing else is known
+            return x.times(between(-np.inf, np.inf)) if kind == "Div" else None
         share = x.times(by, np.divide)
         if kind in ("Cast", "Div") and not is_whole:
             return share

@@ -15,7 +15,7 @@ from audionnx.core.errors import logged
 from audionnx.core.model import editable, quiet_libraries
 from audionnx.core.nodes import attribute
 from audionnx.graph.analysis import Analysis
-from audionnx.graph.builder import BOOL, Builder
+from audionnx.graph.builder import BOOL, INT64, Builder
 from audionnx.graph.edit import serialised
 from audionnx.graph.fold import FOLDABLE, evaluated
 from audionnx.tools.streaming.signals import Blocked, array_of, shape_of
@@ -61,6 +61,8 @@ class ChunkBuilder(Builder):
         # tract makes a symbolic size of whatever is cast to int64, and cannot compare booleans.
         if node.op_type == "Cast" and given[0].dtype == attribute(node, "to"):
             return given
+        if node.op_type == "Cast" and (given[0].dtype, attribute(node, "to")) == (BOOL, INT64):
+            return [self.Where(given[0], 1, 0)]
         if node.op_type == "Equal" and given[0].dtype == BOOL:
             return [self.Not(self.Xor(*given))]
         for value in super().add(node):
