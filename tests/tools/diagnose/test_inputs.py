@@ -66,7 +66,7 @@ def test_noise_in_a_subgraph_becomes_an_input():
 
 def test_a_child_runs_the_release_that_was_asked_for():
     with Session(ABS, release("onnxruntime==1.18.0")) as child:
-        assert child.version == "1.18.0"
+        assert child.load().version == "1.18.0"
         assert child.run({"x": -np.ones(3, np.float32)})["y"].tolist() == [1, 1, 1]
     with pytest.raises(ax.InputError, match="only in a child process"):
         Session(ABS, "onnxruntime==1.18.0", in_process=True)

@@ -3,13 +3,14 @@
 import collections
 import functools
 import logging
+import math
 import re
 from collections.abc import Mapping
 
 import numpy as np
 import onnx
 
-from audionnx.core.errors import InputError
+from audionnx.core.errors import InputError, logged
 from audionnx.core.flow import Evidence, Flow, Pair
 from audionnx.core.inputs import is_count
 from audionnx.core.marks import STATE, read_mark
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 Specs = Mapping[str, TensorSpec]
 
 MAX_LISTED, MAX_NAME = 6, 60
+MANY, NEAR = 8, 4  # outputs
 _ROLE_WORDS = {"in", "input", "out", "output", "new", "next", "prev", "past", "present", "updated"}
 
 
@@ -56,7 +58,16 @@ def find_state(model: ModelLike) -> dict[str, str]:
         is_compatible(given, made) for given in inputs.values() for made in outputs.values()
     ):
         return {}
-    return best_pairs(candidate_pairs(inputs, outputs, Flow(editable(model))), inputs, outputs)
+    flow, paired = Flow(editable(model)), dict[str, str]()
+    # With hundreds of states, each input is first tried with its nearest outputs alone.
+    if len(outputs) > MANY:
+        with logged("The nearest outputs do not decide it", InputError):
+            paired = best_pairs(
+                near := candidate_pairs(inputs, outputs, flow, NEAR), inputs, outputs
+            )
+    pairs = [pair for pair in near if pair.input in paired] if paired else []
+    pairs += candidate_pairs({n: s for n, s in inputs.items() if n not in paired}, outputs, flow)
+    return best_pairs(pairs, inputs, outputs)
 
 
 def has_a_flag(model: onnx.ModelProto) -> bool:
@@ -65,9 +76,19 @@ def has_a_flag(model: onnx.ModelProto) -> bool:
     return has_an_if and any(spec.dtype == np.bool_ for spec in input_specs(model).values())
 
 
-def candidate_pairs(inputs: Specs, outputs: Specs, flow: Flow) -> list[Pair]:
-    fitting = ((i, o) for i in inputs for o in outputs if is_compatible(inputs[i], outputs[o]))
-    return list(filter(None, (flow.pair(inputs[given], made) for given, made in fitting)))
+def candidate_pairs(
+    inputs: Specs, outputs: Specs, flow: Flow, nearest: float = math.inf
+) -> list[Pair]:
+    """Each input with each output that could refill it, or with only the `nearest` few."""
+    pairs = []
+    for name, given in inputs.items():
+        distances = flow.distances(name, nearest)
+        names = (
+            outputs if nearest == math.inf else [str(v.name) for v in distances if v in flow.ends]
+        )
+        fitting = [n for n in names if n in outputs and is_compatible(given, outputs[n])]
+        pairs += flow.pairs(given, fitting, distances)
+    return pairs
 
 
 def best_pairs(pairs: list[Pair], inputs: Specs, outputs: Specs) -> dict[str, str]:

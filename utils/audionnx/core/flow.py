@@ -1,6 +1,8 @@
 """What the data flow says about an input and an output that might be one state."""
 
 import collections
+import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
@@ -14,6 +16,7 @@ from audionnx.core.signature import TensorSpec
 
 # What lies between a counter and its next value. A length meets a Div or a Sub instead.
 _COUNTING = MOVES | {"Add", "Cast", "Clip", "If", "Max", "Min", "Mod", "Where"}
+Edges = Mapping[ir.Value, list[tuple[ir.Value, int]]]
 
 
 class Evidence(IntEnum):
@@ -46,30 +49,47 @@ class Flow:
             for source, target, cost in _edges(node):
                 self.later[source].append((target, cost))
                 self.earlier[target].append((source, cost))
-        self.distances = {n: _distances([v], self.later) for n, v in self.inputs.items()}
+        self.ends = set(self.outputs.values())
         self.sources = {n: self._moved_into([value]) for n, value in self.outputs.items()}
         self.shared = {name: self._feeds_another_output(name) for name in self.outputs}
-        self.listeners = collections.Counter(
-            name
-            for seen in self.distances.values()
-            for name, value in self.outputs.items()
-            if value in seen
-        )
-        # Where each input's own numbers enter a node.
-        self.entries = {
-            name: [use for value, cost in seen.items() if cost == 0 for use in value.uses()]
-            for name, seen in self.distances.items()
-        }
+        self.listeners = self._count_listeners()
         self._counted: dict[str, set[ir.Value]] = {}
 
-    def pair(self, given: TensorSpec, made: str) -> Pair | None:
+    def distances(self, name: str, outputs: float = math.inf) -> dict[ir.Value, int]:
+        """How far each value is from an input, as far as the nearest few `outputs`."""
+        found, horizon = {}, math.inf
+        for value, distance in _nearest_first([self.inputs[name]], self.later):
+            if distance > horizon:
+                break
+            found[value] = distance
+            if value in self.ends and (outputs := outputs - 1) == 0:
+                horizon = distance
+        return found
+
+    def reaches_an_output(self, name: str) -> bool:
+        return name in self.inputs and not self.ends.isdisjoint(self.distances(name, 1))
+
+    def pairs(
+        self, given: TensorSpec, outputs: Iterable[str], distances: Mapping[ir.Value, int]
+    ) -> list[Pair]:
+        """Those of `outputs` that could be the next value of an input with these `distances`."""
+        # Where the input's own numbers enter a node.
+        entries = [use for value, cost in distances.items() if cost == 0 for use in value.uses()]
+        return list(filter(None, (self._pair(given, made, distances, entries) for made in outputs)))
+
+    def _pair(
+        self,
+        given: TensorSpec,
+        made: str,
+        distances: Mapping[ir.Value, int],
+        entries: list[tuple[ir.Node, int]],
+    ) -> Pair | None:
         """State takes in the signal, or counts. A length or a mask that is passed on does not."""
-        distances = self.distances[given.name]
-        distance = distances.get(self.outputs[made], float("inf"))
-        is_reached = distance < float("inf")
+        distance = distances.get(self.outputs[made], math.inf)
+        is_reached = distance < math.inf
         shared = self.shared[made] and is_reached
         found = [Evidence.SHARED if shared else Evidence.SHAPE]
-        for node, slot in self.entries[given.name]:
+        for node, slot in entries:
             found += self._evidence_at(node, slot, self.sources[made], distances, shared)
         hears = self.listeners[made] > is_reached
         # A length may depend on the signal too, as a voice's number of frames does.
@@ -110,7 +130,8 @@ class Flow:
             if slot - 4 in made_here:
                 yield Evidence.RECURRENT
             elif last := [v for v in node.outputs[slot - 4 :][:1] if self.later[v]]:
-                if sources & _distances(last, self.later).keys():  # such as a clamped last state
+                after = (value for value, _ in _nearest_first(last, self.later))
+                if not sources.isdisjoint(after):  # such as a clamped last state
                     yield Evidence.OLDEST
             elif slot == 5 and 0 in made_here:
                 yield Evidence.OLDEST
@@ -132,7 +153,7 @@ class Flow:
                 yield Evidence.OLDEST
 
     def _moved_into(self, values: Iterable[ir.Value]) -> set[ir.Value]:
-        return {value for value, cost in _distances(values, self.earlier).items() if cost == 0}
+        return moves(values, self.earlier)
 
     def _feeds_another_output(self, name: str) -> bool:
         computed = [
@@ -140,8 +161,20 @@ class Flow:
             for value in self.sources[name]
             if any(cost for _, cost in self.earlier[value])  # the last arithmetic on the way
         ]
-        reached = _distances(computed, self.later)
-        return any(v in reached for other, v in self.outputs.items() if other != name)
+        reached = (value for value, _ in _nearest_first(computed, self.later))
+        return any(value in self.ends and value is not self.outputs[name] for value in reached)
+
+    def _count_listeners(self) -> dict[str, int]:
+        """For each output, whether none, one, or two or more of the inputs reach it."""
+        heard: dict[ir.Value, set[ir.Value]] = collections.defaultdict(set)
+        for source in self.inputs.values():
+            pending = [source]
+            while pending:
+                value = pending.pop()
+                if source not in heard[value] and len(heard[value]) < 2:
+                    heard[value].add(source)
+                    pending += [later for later, _ in self.later.get(value, ())]
+        return {name: len(heard[value]) for name, value in self.outputs.items()}
 
 
 def _increase(result: ir.Value, operand: ir.Value, is_float: bool) -> float:
@@ -181,16 +214,20 @@ def _is_weight(value: ir.Value | None) -> bool:
     return value.producer() is None or _operator(value) == "Constant"
 
 
-def _distances(
-    starts: Iterable[ir.Value], edges: Mapping[ir.Value, list[tuple[ir.Value, int]]]
-) -> dict[ir.Value, int]:
-    """The fewest computing nodes between `starts` and each value that they reach."""
-    found: dict[ir.Value, int] = {}
+def moves(starts: Iterable[ir.Value], edges: Edges) -> set[ir.Value]:
+    """The values that hold the same numbers."""
+    free = itertools.takewhile(lambda found: found[1] == 0, _nearest_first(starts, edges))
+    return {value for value, _ in free}
+
+
+def _nearest_first(starts: Iterable[ir.Value], edges: Edges) -> Iterator[tuple[ir.Value, int]]:
+    """Each value that `starts` reach, with the fewest computing nodes on the way."""
+    seen = set()
     queue = collections.deque((value, 0) for value in starts)
     while queue:
         value, distance = queue.popleft()
-        if value not in found:
-            found[value] = distance
+        if value not in seen:
+            seen.add(value)
+            yield value, distance
             for other, cost in edges.get(value, ()):
                 (queue.append if cost else queue.appendleft)((other, distance + cost))
-    return found

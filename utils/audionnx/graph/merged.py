@@ -3,7 +3,7 @@
 import collections
 import functools
 import graphlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from audionnx.core.errors import InputError, logged
-from audionnx.core.flow import Evidence, Flow
+from audionnx.core.flow import Evidence, Flow, moves
 from audionnx.core.model import editable, without_weights
 from audionnx.core.nodes import ELEMENTWISE, operator
 from audionnx.core.signature import TensorSpec, input_specs
@@ -29,8 +29,7 @@ class Branch:
     flow: Flow
 
     def reads(self, name: str) -> bool:
-        reached = self.flow.distances.get(name, {})
-        return any(value in reached for value in self.flow.outputs.values())
+        return self.flow.reaches_an_output(name)
 
     def is_placeholder(self, output: str) -> bool:
         return not self.flow.listeners[output]
@@ -51,7 +50,7 @@ class Branch:
         A layer's keys come before its values, and those before the next layer's keys.
         """
         places = [(0, 0)]
-        for holder in _moves(_moves([value], self.flow.earlier), self.flow.later):
+        for holder in moves(moves([value], self.flow.earlier), self.flow.later):
             for node, slot in holder.uses():
                 made = [v for v, cost in self.flow.later[holder] if cost and v in node.outputs]
                 order = 0 if operator(node) in ELEMENTWISE else -slot
@@ -132,24 +131,7 @@ def _signs_of_caching(model: onnx.ModelProto, branch: Branch, other: Branch) -> 
         if branch.reads(name) and not other.reads(name)
     ]
     skipped = sum(branch.is_placeholder(o) and not other.is_placeholder(o) for o in outputs)
-    appended = sum(
-        any((p := branch.flow.pair(spec, o)) and p.evidence >= Evidence.CACHE for o in outputs)
-        for spec in own
-    )
+    pairs = (branch.flow.pairs(spec, outputs, branch.flow.distances(spec.name)) for spec in own)
+    appended = sum(any(pair.evidence >= Evidence.CACHE for pair in some) for some in pairs)
     handed_back = sum(spec.name in branch.passed_through() for spec in own)
     return appended + handed_back + skipped * bool(own)
-
-
-def _moves(
-    starts: Iterable[ir.Value], edges: dict[ir.Value, list[tuple[ir.Value, int]]]
-) -> set[ir.Value]:
-    """The values that hold the same numbers."""
-    found = set(starts)
-    pending = list(found)
-    while pending:
-        value = pending.pop()
-        for other, cost in edges.get(value, ()):
-            if not cost and other not in found:
-                found.add(other)
-                pending.append(other)
-    return found
