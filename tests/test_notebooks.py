@@ -103,7 +103,7 @@ def test_without_github_tract_or_openvino_only_their_cells_are_lost(tmp_path):
     env = {name: value for name, value in os.environ.items() if name != "AUDIONNX_REQUIRE_ALL"}
     env |= dict.fromkeys(["AUDIONNX_MODELS", "AUDIONNX_CACHE"], str(tmp_path))
     env |= {"AUDIONNX_OFFLINE": "1", "PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT / 'utils'}"}
-    paths = [path for path in NOTEBOOKS if path.name[:2] in ("02", "05", "06")]
+    paths = [path for path in NOTEBOOKS if path.name[:2] in ("04", "07", "09")]
     command = [sys.executable, "-m", "pytest", "--nbval", "--nbval-current-env", *paths]
     command += ["--nbval-sanitize-with=tests/nbval.cfg", f"--junit-xml={tmp_path / 'results.xml'}"]
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)

@@ -51,7 +51,7 @@ def clean(notebook: nbformat.NotebookNode) -> None:
 def execute(path: Path) -> None:
     notebook = nbformat.read(path, as_version=4)
     copy_in_snippets(notebook)
-    client = NotebookClient(  # the first cell of notebook 15 may have to compile tract
+    client = NotebookClient(  # the first cell of notebook 23 may have to compile tract
         notebook, kernel_name="python3", timeout=1800, coalesce_streams=True, record_timing=False
     )
     client.execute(cwd=str(path.parent))

@@ -180,7 +180,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("command", choices=["lab", "test", "notebooks", "run"])
-    parser.add_argument("--tensorflow", action="store_true", help="install it, for notebook 10")
+    parser.add_argument("--tensorflow", action="store_true", help="install it, for notebook 15")
     parser.add_argument("--no-conda", action="store_true", help="build with venv and pip")
     parser.add_argument("--no-update", action="store_true", help="install nothing, as when offline")
     words = sys.argv[1:]

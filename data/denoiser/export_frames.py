@@ -1,4 +1,4 @@
-"""Export our denoiser with its Fourier transforms inside, as notebook 14's default model.
+"""Export our denoiser with its Fourier transforms inside, as notebook 25's default model.
 
 python data/denoiser/export_frames.py
 """

@@ -25,7 +25,7 @@ CONSONANTS, VOWELS = "pbtdkfvszmnlwjhðθʃŋɹ", "aeiouæɛɪʊʌəɔɑ"  # noq
 
 
 class Denoiser(torch.nn.Module):
-    """A power spectrum `[batch, frames, 257]` in, a mask between 0 and 1 out. Notebook 04."""
+    """A power spectrum `[batch, frames, 257]` in, a mask between 0 and 1 out. Notebook 06."""
 
     def __init__(self) -> None:
         super().__init__()

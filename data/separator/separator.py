@@ -1,4 +1,4 @@
-"""Our two-stem separator in TensorFlow, shaped like Spleeter but far smaller. See notebook 10."""
+"""Our two-stem separator in TensorFlow, shaped like Spleeter but far smaller. See notebook 15."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -93,7 +93,7 @@ def scroll_to(page, text):
 def test_it_opens_on_the_index(page, lab):
     url, token = lab
     page.goto(f"{url}?token={token}")
-    page.locator('.jp-MarkdownViewer a[href*="01_load_and_inspect"]').first.click()
+    page.locator('.jp-MarkdownViewer a[href*="02_load_and_inspect"]').first.click()
     expect(page.locator(".jp-Notebook h1")).to_contain_text("Load a speech model")
 
 
@@ -101,7 +101,7 @@ def test_an_uploaded_voice_reaches_the_players_and_the_sliders(page, lab, tmp_pa
     voice = ax.load_audio(ax.data_path("speech.flac"))[16_000:56_123]
     stereo = np.repeat(soxr.resample(voice, 16_000, 44_100)[:, None], 2, axis=1)
     soundfile.write(tmp_path / "my voice.mp3", stereo, 44_100)
-    run_notebook(page, lab, "03_stream_an_lstm")
+    run_notebook(page, lab, "05_stream_an_lstm")
     cell = scroll_to(page, "show.recording")
     with page.expect_file_chooser() as chooser:
         cell.locator(".widget-upload").click()
@@ -128,7 +128,7 @@ def test_a_row_of_the_error_index_opens_its_section(page, lab):
 
 
 def test_netron_draws_the_graph(page, lab):
-    run_notebook(page, lab, "01_load_and_inspect")
+    run_notebook(page, lab, "02_load_and_inspect")
     netron = scroll_to(page, "show.netron").frame_locator("iframe")
     branch, consent = netron.locator(".graph-node", has_text="If"), netron.get_by_text("Accept")
     expect(branch.or_(consent).first).to_be_visible()
@@ -177,7 +177,7 @@ def test_bring_your_own_model_by_upload_and_by_path(page, lab, tmp_path):
         )
         assert page.evaluate("window.jupyterapp.commands.execute('notebook:run-all-cells')")
 
-    open_notebook(page, lab, "14_bring_your_own_model")
+    open_notebook(page, lab, "25_capstone_your_own_model")
     page.evaluate(  # the lesson and the exercises are run by nbval
         f"""() => {{
             const model = {NOTEBOOK}.content.model.sharedModel;

@@ -3,7 +3,7 @@ import nbformat
 from audionnx import cli
 from helpers import ROOT
 
-FIRST = "notebooks/01_load_and_inspect.ipynb"
+FIRST = "notebooks/02_load_and_inspect.ipynb"
 
 
 def test_it_writes_every_notebook_with_its_data(tmp_path):

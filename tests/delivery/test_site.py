@@ -43,7 +43,7 @@ def test_links_and_anchors_exist(site):
 
 
 def test_notebooks_have_players_and_copy_buttons_and_can_be_searched(site):
-    lesson = page(site / "notebooks" / "03_stream_an_lstm.html")
+    lesson = page(site / "notebooks" / "05_stream_an_lstm.html")
     assert lesson.select('audio[controls][src^="data:audio/mpeg"]')
     assert lesson.select('script[src*="copybutton"]')
     assert "allowzero" in (site / "searchindex.js").read_text(encoding="utf-8")

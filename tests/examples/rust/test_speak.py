@@ -1,4 +1,4 @@
-"""`speak` on a tiny model with Piper's inputs. Notebook 15 holds a real voice to ONNX Runtime."""
+"""`speak` on a tiny model with Piper's inputs. Notebook 23 holds a real voice to ONNX Runtime."""
 
 import json
 

@@ -59,7 +59,7 @@ def test_a_silently_wrong_runtime_is_narrowed_to_the_node():
     model = build("(float[2, 16, 1] x) => (float[] y) { a = DFT<onesided=1>(x)  y = Abs(a) }")
     found = ax.diagnose(model, {"x": noise(2, 16, 1)}, "openvino")
     assert (found.kind, found.origin) == ("wrong_result", "a")
-    assert found.notebook.startswith("09")
+    assert found.notebook.startswith("14")
 
 
 def test_a_crash_is_narrowed_to_a_node_inside_a_subgraph():

@@ -1,4 +1,4 @@
-"""Notebook 14's cells, run out of order as a reader may run them."""
+"""Notebook 25's cells, run out of order as a reader may run them."""
 
 import shutil
 
@@ -8,7 +8,7 @@ import pytest
 import audionnx as ax
 from helpers import ROOT, parse
 
-CELLS = nbformat.read(ROOT / "notebooks" / "14_bring_your_own_model.ipynb", 4).cells
+CELLS = nbformat.read(ROOT / "notebooks" / "25_capstone_your_own_model.ipynb", 4).cells
 CHOOSE, REPAIR, SAVE = "def choose", "**cutting", "result.save("
 
 

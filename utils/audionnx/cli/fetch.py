@@ -29,11 +29,11 @@ def execute(options: argparse.Namespace) -> int:
         if shutil.which("node"):
             steps.append(ax.install_node_port)
         else:
-            print("Node.js is not installed, so notebook 12 will not run its port.")
+            print("Node.js is not installed, so notebook 22 will not run its port.")
         if shutil.which("cargo"):
             steps.append(ax.build_rust_port)
         else:
-            print("Rust is not installed, so notebook 15 will not run.")
+            print("Rust is not installed, so notebook 23 will not run.")
     missing = 0
     for step in steps:
         try:

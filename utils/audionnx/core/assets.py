@@ -60,7 +60,7 @@ def data_path(name: str) -> Path:
 
 
 def model_path(name: str) -> Path:
-    """A local copy of a file in the manifest, with its hash checked. See notebook 01.
+    """A local copy of a file in the manifest, with its hash checked. See notebook 02.
 
     Looks in the folder named by `AUDIONNX_MODELS`, then in the cache, then downloads it.
 

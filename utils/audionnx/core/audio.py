@@ -1,4 +1,4 @@
-"""Read audio as speech models want it: mono float32 between -1 and 1. See notebook 01."""
+"""Read audio as speech models want it: mono float32 between -1 and 1. See notebook 02."""
 
 import numbers
 
@@ -80,7 +80,7 @@ def as_audio(samples: ArrayLike, name: str = "The audio") -> Audio:
 
 
 def split_chunks(audio: ArrayLike, chunk: int = 512, context: int = 0) -> Audio:
-    """Model inputs of shape `[chunks, 1, context + chunk]`. See notebook 03.
+    """Model inputs of shape `[chunks, 1, context + chunk]`. See notebook 05.
 
     Zeros go before the first chunk, and fill out the last.
 

@@ -1,4 +1,4 @@
-"""ONNX Runtime's IO binding: buffers made once, and state that never leaves them. Notebook 13."""
+"""ONNX Runtime's IO binding: buffers made once, and state that never leaves them. Notebook 19."""
 
 import functools
 from collections.abc import Callable, Mapping

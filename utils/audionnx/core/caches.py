@@ -1,4 +1,4 @@
-"""Follow a cache from its input to its output, and see whether it grows. See notebook 18."""
+"""Follow a cache from its input to its output, and see whether it grows. See notebook 17."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""A summary of a model that counts inside subgraphs too. See notebook 01."""
+"""A summary of a model that counts inside subgraphs too. See notebook 02."""
 
 import math
 from collections import Counter
@@ -45,7 +45,7 @@ class Description(Report):
 
 
 def describe(model: ModelLike) -> Description:
-    """A model's inputs, outputs, operators and opsets. See notebook 01.
+    """A model's inputs, outputs, operators and opsets. See notebook 02.
 
     Args:
         model: A path or an `onnx.ModelProto`. External weights are listed, but not read.

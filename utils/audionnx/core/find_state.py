@@ -1,4 +1,4 @@
-"""Work out which outputs go back in as which inputs on the next call. See notebook 05."""
+"""Work out which outputs go back in as which inputs on the next call. See notebook 07."""
 
 import collections
 import functools

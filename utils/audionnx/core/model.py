@@ -1,4 +1,4 @@
-"""Read, write and copy ONNX models, and say what a file is when it is not one. See notebook 01."""
+"""Read, write and copy ONNX models, and say what a file is when it is not one. See notebook 02."""
 
 import contextlib
 import hashlib
@@ -53,7 +53,7 @@ _TAGS_AT_OFFSET = {
 
 
 def load_model(path: PathLike, *, external_data: bool = True) -> onnx.ModelProto:
-    """Read a model, or say why the file is not one. See notebook 01.
+    """Read a model, or say why the file is not one. See notebook 02.
 
     Refuses models over 2 GiB, weights included, and subgraphs nested over 24 deep.
 

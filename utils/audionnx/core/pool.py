@@ -1,4 +1,4 @@
-"""Many streams in one call, as a server with many callers needs. See notebook 13."""
+"""Many streams in one call, as a server with many callers needs. See notebook 19."""
 
 import threading
 from collections.abc import Hashable, Mapping
@@ -16,7 +16,7 @@ from audionnx.core.stream import Stream
 
 
 class StreamPool(NoCopies):
-    """One fixed-shape model and a state for each caller. See notebook 13.
+    """One fixed-shape model and a state for each caller. See notebook 19.
 
     Callers `join` and `leave` at any time, and each `step` advances those that have a chunk ready,
     in a single call to the runtime. Threads may share a pool: their calls take turns, and

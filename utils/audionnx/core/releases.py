@@ -1,7 +1,7 @@
 """Other releases of ONNX Runtime, so that "it worked in the old version" can be tested.
 
 A release is installed only when a runtime such as `"onnxruntime==1.18.0"` is asked for. It goes
-into the cache, and only child processes see it. See notebook 07.
+into the cache, and only child processes see it. See notebook 10.
 """
 
 import csv

@@ -1,4 +1,4 @@
-"""From speech probabilities to stretches of speech. See notebook 03."""
+"""From speech probabilities to stretches of speech. See notebook 05."""
 
 import itertools
 import math
@@ -22,7 +22,7 @@ def find_segments(
     pad_ms: float = 30,
     max_speech_s: float = math.inf,
 ) -> list[tuple[int, int]]:
-    """Stretches of speech, as `(start, end)` pairs in samples. See notebook 03.
+    """Stretches of speech, as `(start, end)` pairs in samples. See notebook 05.
 
     The defaults are those of Silero's authors.
 

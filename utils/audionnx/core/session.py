@@ -260,7 +260,7 @@ def run(
     timeout: float = TIMEOUT_SECONDS,
     memory_limit: int | None = None,
 ) -> Arrays:
-    """Run a model once in a child process, and return its outputs by name. See notebook 02.
+    """Run a model once in a child process, and return its outputs by name. See notebook 04.
 
     A wrong feed raises `InputError`. A runtime's error, crash or hang raises `RuntimeFailure`.
     The outputs are what the runtime gives, with its faults.

@@ -1,4 +1,4 @@
-"""Carry a model's state: the outputs of one call that are inputs of the next. See notebook 03."""
+"""Carry a model's state: the outputs of one call that are inputs of the next. See notebook 05."""
 
 import dataclasses
 import functools

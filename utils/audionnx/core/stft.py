@@ -1,4 +1,4 @@
-"""A short-time Fourier transform and its inverse, fed in pieces of any size. See notebook 04."""
+"""A short-time Fourier transform and its inverse, fed in pieces of any size. See notebook 06."""
 
 import hashlib
 from collections.abc import Callable
@@ -16,7 +16,7 @@ FRAMES_PER_CALL = 256
 
 
 class StreamingStft(Resumable):
-    """Audio in, `process` on its spectra, audio out by overlap-add. See notebook 05.
+    """Audio in, `process` on its spectra, audio out by overlap-add. See notebook 07.
 
     All `push` calls and one `flush` together return exactly the samples given, in step with them.
     It holds one recording, so it refuses two threads at once.

@@ -1,4 +1,4 @@
-"""Run any stateful model one chunk at a time. See notebooks 03, 05 and 18."""
+"""Run any stateful model one chunk at a time. See notebooks 05, 07 and 17."""
 
 import hashlib
 import math
@@ -31,7 +31,7 @@ class Stream(Resumable):
     Where the runtime is known to get a node wrong, the node is rewritten or the model is refused.
     The model is first tried in a child process. If the runtime cannot load it with dynamic shapes,
     it is fixed to those of the first step. A merged decoder is run as its two halves: pass the
-    tokens and the flag, and the stream keeps the caches (notebook 18).
+    tokens and the flag, and the stream keeps the caches (notebook 17).
 
     A stream is one recording, so it refuses two threads at once. Give each thread a stream of its
     own, or use a `StreamPool`.

@@ -1,4 +1,4 @@
-"""Silero's voice activity detector, for whole recordings and for live audio. Notebooks 03, 13."""
+"""Silero's voice activity detector, for whole recordings and for live audio. Notebooks 05, 19."""
 
 import functools
 import hashlib
@@ -48,7 +48,7 @@ class _Buffers(NamedTuple):
 
 
 class SileroVad(Resumable):
-    """Speech probabilities from any Silero release. See notebook 03.
+    """Speech probabilities from any Silero release. See notebook 05.
 
     Releases with one state take `chunk` = 32 ms after `context` = 4 ms. Older ones with separate
     h and c take 96 ms and no context. It computes on one thread.
@@ -60,7 +60,7 @@ class SileroVad(Resumable):
         model: A path or an `onnx.ModelProto`. The default is release 6.2.3.
         runtime: `"onnxruntime"`, `"tract"` or `"openvino"`.
         sample_rate: 16000 or 8000.
-        fast: In ONNX Runtime, make the model faster as notebook 13 does.
+        fast: In ONNX Runtime, make the model faster as notebook 19 does.
 
     Example:
         >>> import audionnx as ax

@@ -1,4 +1,4 @@
-"""Remove the Reshapes that a graph with fixed shapes can do without. See notebook 13.
+"""Remove the Reshapes that a graph with fixed shapes can do without. See notebook 19.
 
 A Reshape copies nothing, but a runtime spends as long on visiting it as on a small Add.
 

@@ -1,4 +1,4 @@
-"""Tell a model what you know about its inputs, and fold what follows. See notebook 02."""
+"""Tell a model what you know about its inputs, and fold what follows. See notebook 04."""
 
 import hashlib
 import json

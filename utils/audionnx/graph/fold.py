@@ -1,4 +1,4 @@
-"""Work out before the model runs whatever does not depend on its data. See notebook 02.
+"""Work out before the model runs whatever does not depend on its data. See notebook 04.
 
 These are all the passes, and none changes what a model computes:
 

@@ -1,4 +1,4 @@
-"""Split a merged decoder into one model for its first step and one for the rest. Notebook 18."""
+"""Split a merged decoder into one model for its first step and one for the rest. Notebook 17."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -53,7 +53,7 @@ class Halves(Report):
 def split_decoder(model: ModelLike, state: Mapping[str, str] | None = None) -> Halves:
     """The two graphs of a merged decoder, each without the If and without what it does not use.
 
-    Nothing is run: `repair` also checks the halves in a runtime. See notebook 18.
+    Nothing is run: `repair` also checks the halves in a runtime. See notebook 17.
 
     Args:
         model: A path or an `onnx.ModelProto`, with a boolean input such as `use_cache_branch`.

@@ -1,4 +1,4 @@
-"""Recognise a merged decoder: two graphs in one file, and a flag to choose. See notebook 18."""
+"""Recognise a merged decoder: two graphs in one file, and a flag to choose. See notebook 17."""
 
 import collections
 import functools

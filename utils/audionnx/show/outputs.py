@@ -1,4 +1,4 @@
-"""Draw and play the outputs of a model that we know nothing about. See notebook 14."""
+"""Draw and play the outputs of a model that we know nothing about. See notebook 25."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-"""Draw a diagnosis's trail, from the origin down to the failure. See notebook 07."""
+"""Draw a diagnosis's trail, from the origin down to the failure. See notebook 10."""
 
 from typing import TYPE_CHECKING, Any
 

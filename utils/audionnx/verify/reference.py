@@ -110,7 +110,7 @@ def with_unsigned_weights(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def with_exact_transforms(model: onnx.ModelProto) -> onnx.ModelProto | None:
-    """A copy whose Fourier transforms compute in float64, or None if it has none. Notebook 09."""
+    """A copy whose Fourier transforms compute in float64, or None if it has none. Notebook 14."""
     if not any(operator(node) in _FLOAT_INPUTS for node in all_nodes(model)):
         return None
     exact = copy_of(model)

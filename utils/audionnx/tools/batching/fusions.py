@@ -1,4 +1,4 @@
-"""Two edits that make a one-chunk model cheaper to batch. See notebook 13.
+"""Two edits that make a one-chunk model cheaper to batch. See notebook 19.
 
     A Conv over a few frames              becomes     one matrix product
     An LSTM cell spelled gate by gate     becomes     one LSTM node

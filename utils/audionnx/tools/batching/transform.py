@@ -26,7 +26,7 @@ def batch_over_time(
 
     What does not depend on state runs once for all the chunks. An LSTM or GRU runs as one long
     sequence, a cache becomes a delay, and any other recurrence a Scan. If a node is in the way,
-    `InputError` names it. See notebook 13.
+    `InputError` names it. See notebook 19.
 
     Args:
         model: One with fixed shapes (see `fix_inputs`). State inputs and outputs keep theirs.

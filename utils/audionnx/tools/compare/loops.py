@@ -1,4 +1,4 @@
-"""Check a streaming loop, and name its mistake by making each one in turn. See notebook 05."""
+"""Check a streaming loop, and name its mistake by making each one in turn. See notebook 07."""
 
 import contextlib
 import itertools

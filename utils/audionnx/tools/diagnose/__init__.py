@@ -1,1 +1,1 @@
-"""Trace a failure back to its cause. Start at procedure.py. See notebooks 06 and 07."""
+"""Trace a failure back to its cause. Start at procedure.py. See notebooks 09 and 10."""

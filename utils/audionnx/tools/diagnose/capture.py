@@ -1,4 +1,4 @@
-"""Look inside a run: a breakpoint on any node, and replay of random numbers. See notebook 07."""
+"""Look inside a run: a breakpoint on any node, and replay of random numbers. See notebook 10."""
 
 import difflib
 from collections.abc import Iterator
@@ -48,7 +48,7 @@ class Breakpoint(Report):
 def break_at(model: ModelLike, feeds: Feeds, node: str, *, visit: int = -1) -> Breakpoint:
     """The real inputs and outputs of a node, in any subgraph, even if it or a later node fails.
 
-    The values come from ONNX Runtime's kernels, with no optimiser. See notebook 07.
+    The values come from ONNX Runtime's kernels, with no optimiser. See notebook 10.
 
     Args:
         model: A path or an `onnx.ModelProto`.
@@ -92,7 +92,7 @@ def replay(model: ModelLike, feeds: Feeds) -> tuple[onnx.ModelProto, Arrays]:
     """A model without Random nodes, and feeds that hold the noise of one real run.
 
     Together they give the same result every time, in any runtime. A run that fails part of the
-    way is replayed up to its failure. See notebook 07.
+    way is replayed up to its failure. See notebook 10.
 
     Args:
         model: A path or an `onnx.ModelProto`.

@@ -52,7 +52,7 @@ def diagnose(
 ) -> Diagnosis:
     """Find out whether a model works in a runtime, and if not, where the fault starts.
 
-    Everything runs in child processes. See notebooks 06 and 07, and docs/diagnose.md.
+    Everything runs in child processes. See notebooks 09 and 10, and docs/diagnose.md.
 
     Args:
         model: A path or an `onnx.ModelProto`.
@@ -86,7 +86,7 @@ def diagnose(
         is_baked = found.kind == "baked_size" or (found.stage == "feed" and found.nearest_length)
         if is_baked and _is_dynamo_recurrent(proto):
             hint = "PyTorch keeps an LSTM's or a GRU's length dynamic only with dynamo=False."
-            found = found.but(fix=f"{found.fix} {hint}", notebook="04_export_and_stream_a_gru")
+            found = found.but(fix=f"{found.fix} {hint}", notebook="06_stream_a_gru_denoiser")
     notebook = found.notebook or NOTEBOOKS.get(found.kind)
     return found.but(runtime=runtime, notebook=notebook and f"{notebook}.ipynb")
 

@@ -72,7 +72,7 @@ def reproducer(
     options: Options | None = None,
     timeout: float = 60.0,
 ) -> Reproducer:
-    """Write model.onnx and inputs.npz: a small part that fails as the whole does. See notebook 07.
+    """Write model.onnx and inputs.npz: a small part that fails as the whole does. See notebook 10.
 
     They hold weights, and values computed from the feeds, so look before you publish them.
 

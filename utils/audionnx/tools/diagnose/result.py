@@ -12,21 +12,21 @@ from audionnx.verify.messages import parse
 from audionnx.verify.trace import Step, Value
 
 _KINDS_BY_NOTEBOOK = {
-    "01_load_and_inspect": "bad_file version wrong_feed",
-    "02_fix_input_facts": "needs_facts",
-    "03_stream_an_lstm": "wrong_state",
-    "04_export_and_stream_a_gru": "baked_size training_mode",
+    "02_load_and_inspect": "bad_file version wrong_feed",
+    "04_set_input_shapes": "needs_facts",
+    "05_stream_an_lstm": "wrong_state",
+    "06_stream_a_gru_denoiser": "baked_size training_mode",
     "11_compare_runtimes": "undecided",
-    "06_diagnose_optimizer_errors": "invalid_graph missing_operator type_clash stale_shapes "
+    "09_errors_while_loading": "invalid_graph missing_operator type_clash stale_shapes "
     "if_ranks refused crash killed hang optimiser wrong_result",
-    "07_diagnose_shape_errors": "too_short too_long wrong_length wrong_value index branches "
+    "10_errors_while_running": "too_short too_long wrong_length wrong_value index branches "
     "bad_size not_finite second_run unknown",
 }
 NOTEBOOKS = {kind: name for name, kinds in _KINDS_BY_NOTEBOOK.items() for kind in kinds.split()}
 _NOTEBOOKS_BY_OPERATOR = {
-    r"Sequence|^Loop$": "08_rewrite_loops_and_sequences",
-    r"RFFT|Complex|^(Real|Imag)$": "10_convert_a_tensorflow_separator",
-    r"STFT|DFT|Col2Im": "09_rewrite_stft_and_complex_ops",
+    r"Sequence|^Loop$": "12_loops_and_sequences",
+    r"RFFT|Complex|^(Real|Imag)$": "15_convert_from_tensorflow",
+    r"STFT|DFT|Col2Im": "14_the_stft",
 }
 SHOWN_HOPS = 24
 

@@ -7,7 +7,7 @@ from audionnx.tools.export.result import Exported
 
 
 def export(module: Any, examples: list[tuple[Any, ...]], *, timeout: float = 600.0) -> Exported:
-    """Export a PyTorch module to one ONNX file, and check it against PyTorch. See notebook 20.
+    """Export a PyTorch module to one ONNX file, and check it against PyTorch. See notebook 03.
 
     It tries both exporters, with patches where they need them, and keeps the first file that is
     right. The file's inputs are the arguments and then the state, which starts as zeros. Its

@@ -1,1 +1,1 @@
-"""Front ends as ONNX graphs, and a check of features made by other code. See notebook 17."""
+"""Front ends as ONNX graphs, and a check of features made by other code. See notebook 16."""

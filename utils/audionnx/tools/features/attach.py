@@ -1,4 +1,4 @@
-"""Put a front end before a model that takes features, so that it takes samples. Notebook 17."""
+"""Put a front end before a model that takes features, so that it takes samples. Notebook 16."""
 
 import dataclasses
 import itertools
@@ -170,7 +170,7 @@ def _chosen(
     guess = (
         f"Axis {best.bins} of {best.spec.name!r} {shape_text(best.shape)} counts mel bins, and "
         f"axis {best.time} frames. The graph does not say. If it is the other way round, join the "
-        "front end by hand, as notebook 17 does."
+        "front end by hand, as notebook 16 does."
     )
     return best, [guess] if len(layouts) > 1 else []
 

@@ -1,4 +1,4 @@
-"""Whisper's and Kaldi's front ends as ONNX graphs. See notebook 17.
+"""Whisper's and Kaldi's front ends as ONNX graphs. See notebook 16.
 
 One strided Conv cuts the frames and transforms them, because the STFT and DFT operators are
 inexact in ONNX Runtime and unsafe in OpenVINO. The nodes can be written for any opset from 11 on.
@@ -28,7 +28,7 @@ def whisper_features(n_mels: int = 80, *, pad_to: int | None = None) -> onnx.Mod
     """Whisper's log-mel spectrogram, from `audio` `[1, samples]` to `[1, n_mels, frames]`.
 
     The audio is at 16 kHz, between -1 and 1, and longer than 200 samples. It gives a frame for
-    every 160. See notebook 17.
+    every 160. See notebook 16.
 
     Args:
         n_mels: 128 for large-v3 and turbo, and 80 for the earlier models.
@@ -62,7 +62,7 @@ def kaldi_fbank(
     """Kaldi's log-mel filterbank, from `audio` `[1, samples]` to `[1, frames, n_mels]`.
 
     The audio lies between -1 and 1, and the graph brings it to the int16 scale. There is no
-    dither. All else is Kaldi's default: whole frames of 25 ms, every 10 ms. See notebook 17.
+    dither. All else is Kaldi's default: whole frames of 25 ms, every 10 ms. See notebook 16.
 
     Args:
         n_mels: The number of mel bins.

@@ -1,1 +1,1 @@
-"""What a port in another language needs: an inventory, vectors and a checker. Notebook 12."""
+"""What a port in another language needs: an inventory, vectors and a checker. Notebook 22."""

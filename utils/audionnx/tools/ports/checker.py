@@ -1,4 +1,4 @@
-"""Hold a port's results against reference vectors. See notebook 12."""
+"""Hold a port's results against reference vectors. See notebook 22."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -59,7 +59,7 @@ def check_port(
     rtol: float | None = None,
     atol: float | None = None,
 ) -> PortCheck:
-    """Hold a port's results against reference vectors. See notebook 12.
+    """Hold a port's results against reference vectors. See notebook 22.
 
     Every case, chunk and non-state output must be there. State outputs are checked where given.
     If the vectors hold nodes, so are the values inside the graph that the port gives by name, and

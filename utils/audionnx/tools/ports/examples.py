@@ -37,7 +37,7 @@ def example_path(name: str) -> Path:
 
 
 def install_node_port() -> Path:
-    """The path of a copy of examples/node/replay.mjs, with its packages. See notebook 12.
+    """The path of a copy of examples/node/replay.mjs, with its packages. See notebook 22.
 
     npm installs them into the cache, once. Raises `DownloadError` if it cannot.
 
@@ -84,7 +84,7 @@ def fetch_crates() -> None:
 
 
 def build_rust_port() -> Path:
-    """Build examples/rust if it is out of date, and return cargo's target folder. See notebook 15.
+    """Build examples/rust if it is out of date, and return cargo's target folder. See notebook 23.
 
     The first build takes minutes. cargo locks the folder, so a second caller waits for the first.
 
@@ -135,7 +135,7 @@ def _require_cargo() -> None:
     if not found or [*map(int, found.groups())] < [*map(int, needed.split("."))]:
         have = f"this is {found[0]}" if found else "there is no working cargo on the PATH"
         raise DownloadError(
-            f"Notebook 15 needs Rust {needed} or later, and {have}. Install it from "
+            f"Notebook 23 needs Rust {needed} or later, and {have}. Install it from "
             "https://rustup.rs, or run `rustup update`. Then start again from a new terminal."
         )
 

@@ -1,4 +1,4 @@
-"""Everything that a port or a new runtime must implement for a model. See notebook 12."""
+"""Everything that a port or a new runtime must implement for a model. See notebook 22."""
 
 import dataclasses
 import math
@@ -48,7 +48,7 @@ class Inventory(Report):
 
 
 def inventory(model: ModelLike, supported: Iterable[str] | None = None) -> Inventory:
-    """Every node with its attributes, through subgraphs and local functions. See notebook 12.
+    """Every node with its attributes, through subgraphs and local functions. See notebook 22.
 
     Args:
         model: A path or an `onnx.ModelProto`.

@@ -1,4 +1,4 @@
-"""Reference vectors: what a correct port must compute, chunk by chunk. See notebook 12."""
+"""Reference vectors: what a correct port must compute, chunk by chunk. See notebook 22."""
 
 import collections
 import hashlib
@@ -168,7 +168,7 @@ def record_vectors(
     rtol: float = 1e-3,
     nodes: bool | int | Sequence[int] = False,
 ) -> Vectors:
-    """Run each case's chunks in order from fresh state, and keep everything. See notebook 12.
+    """Run each case's chunks in order from fresh state, and keep everything. See notebook 22.
 
     A tensor's `atol` is the power of ten at or below 1e-4 of its peak in the case, from 1e-6 up.
 

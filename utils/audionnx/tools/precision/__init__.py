@@ -1,1 +1,1 @@
-"""`shrink`: float16 or int8, with the fewest nodes left in float32. See notebook 19."""
+"""`shrink`: float16 or int8, with the fewest nodes left in float32. See notebook 20."""

@@ -108,7 +108,7 @@ def shrink(
     outputs: Sequence[str] | None = None,
     unsigned: bool = True,
 ) -> Shrunk:
-    """A float16 or int8 copy of a model, with the fewest nodes left in float32. Notebook 19.
+    """A float16 or int8 copy of a model, with the fewest nodes left in float32. Notebook 20.
 
     Inputs and outputs keep their types. int8 is dynamic quantization. float16 must also hold on
     silence and at full scale. Running sums, and branches that the feeds miss, stay in float32.

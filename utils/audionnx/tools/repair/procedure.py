@@ -51,10 +51,10 @@ def repair(
     """Make a model work in a runtime, with as few of its inputs' sizes fixed as will do.
 
     It folds and rewrites the model, and checks the result against the original. A guess is listed
-    in `.assumed`, and then `.verified` is false. See notebook 14 and docs/repair.md.
+    in `.assumed`, and then `.verified` is false. See notebook 25 and docs/repair.md.
 
     A merged decoder that the target refuses is split. `.first` is then the model for the first
-    step, and `.model` that for the rest (notebook 18).
+    step, and `.model` that for the rest (notebook 17).
 
     Args:
         model: A path or an `onnx.ModelProto`.
@@ -71,7 +71,7 @@ def repair(
             neither, 16000 is a guess.
         state: `{input: output}`. The default is what `find_state` finds.
         features: `"whisper"`, `"kaldi"` or `"sherpa-onnx"`. That front end is put before a model
-            that takes mel features, so that the result takes a waveform (notebook 17).
+            that takes mel features, so that the result takes a waveform (notebook 16).
         cmvn: The model's file of means and variances, which that front end then applies.
 
     Raises:

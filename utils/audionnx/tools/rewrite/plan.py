@@ -41,7 +41,7 @@ def rewrite(
     state: Mapping[str, str] | None = None,
     opset: int | None = None,
 ) -> Rewritten:
-    """A copy of a model that a runtime can run, with its lengths still dynamic. Notebooks 08 to 10.
+    """A copy of a model that a runtime can run, with its lengths still dynamic. Notebooks 12 to 15.
 
     `.verified` says that the copy, run in the target, gave what the original should.
     `.remaining` is empty only if nothing is known to be wrong.
@@ -54,7 +54,7 @@ def rewrite(
         min_snr: Replaces the measured tolerance by this many decibels for each whole output.
         state: `{input: output}`, for a list of chunks. The default is what `find_state` finds.
         opset: Lower the copy to this opset, from 9 up, and to its IR version. What that opset
-            cannot express is listed in `.remaining`. See notebook 19.
+            cannot express is listed in `.remaining`. See notebook 20.
 
     Example:
         >>> import numpy as np
@@ -260,7 +260,7 @@ def _report(result: Rewritten, original: onnx.ModelProto, target: str) -> Rewrit
         for fault in _then(Rewritten(original, [], []), _sweep(uncorrected)).applied:
             notes.append(
                 f"At {fault.nodes[0]!r} this file may differ from TensorFlow, in every runtime. "
-                f"If so, apply the rule {fault.rule} (notebook 10)."
+                f"If so, apply the rule {fault.rule} (notebook 15)."
             )
     if result.applied:
         mark_source(result.model, original, ["rewrite", target])

@@ -61,7 +61,7 @@ DRIFT_SNR = 50  # in dB, where the offline model's own rounding grows with time
 def make_streaming(
     model: ModelLike, chunk: int, time_axis: TimeAxis = None, *, feeds: Feeds | None = None
 ) -> StreamingModel:
-    """Turn an offline model into one with fixed shapes and explicit state. See notebook 16.
+    """Turn an offline model into one with fixed shapes and explicit state. See notebook 08.
 
     The result is checked against the offline model before it is returned. A layer that needs the
     whole recording, or an operator without a rule, raises `NotStreamable` with the node's name.

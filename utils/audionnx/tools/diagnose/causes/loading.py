@@ -1,4 +1,4 @@
-"""Why a runtime refuses a model before it has seen any feed. See notebook 06."""
+"""Why a runtime refuses a model before it has seen any feed. See notebook 09."""
 
 import re
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Why a node cannot work with the shapes that it was given. See notebook 07."""
+"""Why a node cannot work with the shapes that it was given. See notebook 10."""
 
 import math
 

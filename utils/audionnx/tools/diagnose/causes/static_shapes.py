@@ -1,4 +1,4 @@
-"""Faults in the shapes that a runtime works out before it runs anything. See notebook 06."""
+"""Faults in the shapes that a runtime works out before it runs anything. See notebook 09."""
 
 import math
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Rules that keep dynamic lengths within reach of tract's symbolic shapes. See notebook 08."""
+"""Rules that keep dynamic lengths within reach of tract's symbolic shapes. See notebook 12."""
 
 from fractions import Fraction
 

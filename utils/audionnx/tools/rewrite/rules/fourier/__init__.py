@@ -1,1 +1,1 @@
-"""Rules for Fourier transforms, complex numbers and overlap-add. See notebooks 09 and 10."""
+"""Rules for Fourier transforms, complex numbers and overlap-add. See notebooks 14 and 15."""

@@ -1,4 +1,4 @@
-"""tf2onnx's leftover complex tensors become pairs of real ones. See notebook 10.
+"""tf2onnx's leftover complex tensors become pairs of real ones. See notebook 15.
 
 Each operator with a complex result is replaced by `Complex(real, imaginary)`, TensorFlow's own
 operator. The next one reads the two parts from there, so no Complex node is needed in the end.

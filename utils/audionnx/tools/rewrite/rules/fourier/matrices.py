@@ -1,4 +1,4 @@
-"""The discrete Fourier transform from MatMuls, on pairs of real tensors. See notebook 09."""
+"""The discrete Fourier transform from MatMuls, on pairs of real tensors. See notebook 14."""
 
 import math
 from collections.abc import Callable

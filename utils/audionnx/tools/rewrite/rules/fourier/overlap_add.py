@@ -1,4 +1,4 @@
-"""The two ways in which exporters write an overlap-add. See notebook 09."""
+"""The two ways in which exporters write an overlap-add. See notebook 14."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""The STFT and the DFT, from operators that every runtime computes alike. See notebook 09."""
+"""The STFT and the DFT, from operators that every runtime computes alike. See notebook 14."""
 
 import numpy as np
 import onnx_ir as ir

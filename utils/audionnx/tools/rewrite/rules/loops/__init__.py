@@ -1,1 +1,1 @@
-"""Rules for Loop and the Sequence operators. See notebook 08."""
+"""Rules for Loop and the Sequence operators. See notebook 12."""

@@ -1,4 +1,4 @@
-"""A Loop that repeats each phoneme for its duration is one Gather. See notebook 08."""
+"""A Loop that repeats each phoneme for its duration is one Gather. See notebook 12."""
 
 from dataclasses import dataclass, field
 

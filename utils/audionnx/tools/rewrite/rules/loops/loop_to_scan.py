@@ -1,4 +1,4 @@
-"""A Loop whose steps all give results of one size is a Scan. See notebook 08."""
+"""A Loop whose steps all give results of one size is a Scan. See notebook 12."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A Sequence that only carries the pieces of a tensor is not needed. See notebook 08."""
+"""A Sequence that only carries the pieces of a tensor is not needed. See notebook 12."""
 
 import numpy as np
 import onnx_ir as ir
