@@ -41,7 +41,8 @@ def test_runtimes_are_compared(stream, tmp_path):
     runners = code.open_runners(tmp_path / "fixed.onnx")
     times = code.compare_stream(runners, chunks, state, wiring)
     assert [list(found) for found in times.values()] == [[50], [50]]
-    assert list(code.compare_stream(runners, chunks * 21, state, {})["openvino"]) == [50, 99]
+    many = [chunks[0] | state] * 101
+    assert list(code.compare_stream(runners, many, {}, {})["openvino"]) == [50, 99]
     runners["forgetful"] = lambda feeds: runners["openvino"](feeds | state)
     with pytest.raises(AssertionError, match="forgetful, chunk 1,"):
         code.compare_stream(runners, chunks, state, wiring)
