@@ -1,4 +1,4 @@
-"""Export each module of export_zoo.py, and check the result apart from `ax.export`'s own check.
+"""Export each module of export_zoo.py and export_siblings.py, and check the result afresh.
 
     python benchmarks/export.py [NAME ...]
 
@@ -10,6 +10,7 @@ import sys
 import time
 from typing import Any
 
+import export_siblings  # noqa: F401  (it adds its modules to CASES)
 import numpy as np
 import torch
 from export_zoo import CASES, LENGTHS

@@ -1,7 +1,9 @@
 """Call a function in a child process, so that its patches, crashes and hangs stay there."""
 
 import contextlib
+import faulthandler
 import io
+import logging
 import os
 import pickle
 import subprocess
@@ -85,6 +87,8 @@ def _serve(task: Callable[[], Any], answer: str, parent: int) -> None:
         for stream in (1, 2):
             os.dup2(sys.stdout.fileno(), stream)
         warnings.simplefilter("ignore")
+        logging.disable()
+        faulthandler.disable()
         threading.Thread(target=exit_with_parent, args=(parent,), daemon=True).start()
         limit_memory(None)
         torch.set_num_threads(1)  # a fork has lost its parent's pool, and would wait for it

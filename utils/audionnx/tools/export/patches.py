@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from audionnx.tools.export.spectra import TRANSFORMS, constant, is_complex, on_pairs
-from audionnx.tools.export.watch import name_of
+from audionnx.tools.export.watch import leaves, name_of
 
 LONGEST_RESPONSE = 1 << 15
 WORDS = {
@@ -27,6 +26,10 @@ WORDS = {
     "that follows the length.",
     "attention": "MultiheadAttention reshapes to the example's length. Its packed projection "
     "became three linear layers, which do not.",
+    "transpose": "The tracer does not know .mT, so it became transpose(-1, -2).",
+    "packed": "pad_packed_sequence is exported to pad to the input's length. Its result is now cut "
+    "to the longest sequence, as in PyTorch.",
+    "padding": "Without gradients, TransformerEncoder gives zeros for padding. So does the file.",
     "filter": "lfilter loops over the samples, out of the tracer's sight. It became a convolution "
     "with the filter's response to an impulse, cut where that has died away.",
 }
@@ -61,12 +64,20 @@ def _adaptive_pool_2d(input: Tensor, output_size: Any) -> Tensor:
     return input
 
 
+def _pad_packed(data: Tensor, sizes: Tensor, batch_first: bool, value: float, total: Any) -> Any:
+    padded, lengths = torch._pad_packed_sequence(data, sizes, batch_first, value, total)
+    if int(total) == len(sizes):
+        longest = lengths.int().max().long()  # the exporter makes them int32 behind our back
+        padded = padded[:, :longest] if batch_first else padded[:longest]
+    return padded, lengths
+
+
 def _projections(q: Tensor, k: Tensor, v: Tensor, w: Tensor, b: Any = None) -> list[Tensor]:
     biases = [None] * 3 if b is None else b.chunk(3)
     return [functional.linear(*parts) for parts in zip((q, k, v), w.chunk(3), biases, strict=True)]
 
 
-def _lfilter(waveform: Tensor, a_coeffs: Tensor, b_coeffs: Tensor) -> Tensor:
+def convolved(waveform: Tensor, a_coeffs: Tensor, b_coeffs: Tensor) -> Tensor:
     a, b = (c.numpy(force=True).astype(float) for c in (a_coeffs, b_coeffs))
     spectrum = np.fft.rfft(b, 4 * LONGEST_RESPONSE) / np.fft.rfft(a, 4 * LONGEST_RESPONSE)
     response = np.fft.irfft(spectrum)
@@ -80,6 +91,8 @@ def _lfilter(waveform: Tensor, a_coeffs: Tensor, b_coeffs: Tensor) -> Tensor:
 
 _REPLACEMENTS: dict[str, tuple[str, Callable[..., Any]]] = {
     **{name: ("complex", function) for name, function in TRANSFORMS.items()},
+    "mT": ("transpose", lambda x: x.transpose(-1, -2)),
+    "pad_packed_sequence": ("packed", _pad_packed),
     "as_strided": ("frames", _as_strided),
     "adaptive_avg_pool1d": ("pool", _adaptive_pool),
     "adaptive_avg_pool2d": ("pool", _adaptive_pool_2d),
@@ -99,7 +112,7 @@ class Patches(TorchFunctionMode):
             return self._noting("frames", _unfold)(*args, **kwargs)
         if name in _REPLACEMENTS:
             return self._noting(*_REPLACEMENTS[name])(*args, **kwargs)
-        if any(map(is_complex, pytree.tree_leaves((args, kwargs)))):
+        if any(map(is_complex, leaves([args, *kwargs.values()]))):
             return self._noting("complex", on_pairs)(func, args, kwargs)
         if name.endswith("_window"):
             return self._noting("window", constant)(func(*args, **kwargs).numpy())
@@ -112,19 +125,41 @@ class Patches(TorchFunctionMode):
 
         return noted
 
+    def _encoder(self) -> Callable[..., Tensor]:
+        plain = torch.nn.TransformerEncoder.forward
+
+        def forward(
+            encoder: Any,
+            src: Tensor,
+            mask: Any = None,
+            src_key_padding_mask: Any = None,
+            **rest: Any,
+        ) -> Tensor:
+            if src_key_padding_mask is None or mask is not None or not encoder.use_nested_tensor:
+                return plain(encoder, src, mask, src_key_padding_mask, **rest)
+            self.used.add("padding")
+            norm, encoder.norm = encoder.norm, None
+            y = plain(encoder, src, mask, src_key_padding_mask, **rest)
+            y, encoder.norm = y.masked_fill(src_key_padding_mask.bool()[..., None], 0), norm
+            return y if norm is None else norm(y)
+
+        return forward
+
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            projections = self._noting("attention", _projections)
-            stack.enter_context(patch.object(functional, "_in_projection_packed", projections))
-            if filtering := sys.modules.get("torchaudio.functional.filtering"):
-                lfilter = self._noting("filter", _lfilter)
-                stack.enter_context(patch.object(filtering, "_lfilter", lfilter))
-            with self:
-                yield
+        projections = self._noting("attention", _projections)
+        attention = patch.object(functional, "_in_projection_packed", projections)
+        encoder = patch.object(torch.nn.TransformerEncoder, "forward", self._encoder())
+        with attention, encoder, lfilter_as(self._noting("filter", convolved)), self:
+            yield
 
 
-def gru_cell(self, input: Tensor, hx: Tensor | None = None) -> Tensor:  # type: ignore[no-untyped-def]  # noqa: ANN001
+def lfilter_as(function: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+    filtering = sys.modules.get("torchaudio.functional.filtering")
+    return patch.object(filtering, "_lfilter", function) if filtering else contextlib.nullcontext()
+
+
+def gru_cell(self: Any, input: Tensor, hx: Tensor | None = None) -> Tensor:
     """`GRUCell.forward` in operations that export from a script."""
     h = input.new_zeros(input.shape[0], self.hidden_size) if hx is None else hx
     x_reset, x_update, x_new = functional.linear(input, self.weight_ih, self.bias_ih).chunk(3, 1)

@@ -32,7 +32,7 @@ def write(route: Callable[["Exporter"], Written], subject: Subject, survey: Surv
     except Failed:
         raise
     except Exception as error:
-        raise Failed(_in_short(error)) from error
+        raise Failed(_in_short(error, exporter.runner.watch)) from error
     return exporter.finished(model), applied
 
 
@@ -62,7 +62,7 @@ class Exporter:
         feeds = self.example
         if probe:
             feeds = {name: probe.trial.calls[0][name] for name in self.subject.slots}
-        runner, kept, conditions = self.runner, self.survey.kept, self.runner.conditions
+        runner, kept, conditions = self.runner, tuple(self.survey.kept), self.runner.conditions
         if kept:  # a first run finds the files in which int and float have to change
             runner.watch, runner.patches, runner.conditions = Watch(()), None, []
             runner.traced(feeds)
@@ -206,7 +206,7 @@ def _declared(name: str, like: np.ndarray, sizes: Sequence[int | str]) -> onnx.V
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(like.dtype), sizes)
 
 
-def _in_short(error: BaseException) -> str:
+def _in_short(error: BaseException, watch: Watch | None) -> str:
     """The root cause, without the graph that follows it, and the user's line that led to it."""
     sites: list[Site | None] = []
     while True:
@@ -217,6 +217,8 @@ def _in_short(error: BaseException) -> str:
     text = str(error).strip()
     named = re.findall(r"([^\s#]+\.py)(?:\(|:)(\d+)(?:\): (\w+))?", text)
     sites += [Site.named(file, name or "the code", int(line)) for file, line, name in named[::-1]]
-    first_line = re.split(r"\n| +\[Caused by", text)[0][:300]
+    first_line = re.split(r"\n| +\[Caused by", text)[0][:300].rstrip(".")
+    if watch:
+        sites += map(watch.operations.get, re.findall(r"aten::(\w+)", first_line))
     where = [f" It comes from {site}." for site in sites if site][-1:]
-    return "".join([f"{type(error).__name__}: {first_line}", *where])
+    return "".join([f"{type(error).__name__}: {first_line}.", *where])

@@ -44,7 +44,7 @@ class Runner(torch.nn.Module):
         self.eval()
         for parameter in self.parameters():
             parameter.requires_grad = False
-        torch.backends.mha.set_fastpath_enabled(False)  # its fused kernels have no ONNX form
+        self._is_fast = torch.backends.mha.get_fastpath_enabled()
         self._stores: dict[str, dict[str, Any]] = {}
         self._collect(self.module, "", set())
         self._start = _copied(self._held())
@@ -87,6 +87,7 @@ class Runner(torch.nn.Module):
     def play(self, calls: Sequence[Arrays]) -> list[Arrays]:
         """PyTorch's own outputs for these calls, made in order from the starting state."""
         self.reset()
+        torch.backends.mha.set_fastpath_enabled(self._is_fast)
         runs = []
         for feeds in calls:
             with torch.no_grad():
@@ -154,6 +155,7 @@ class Runner(torch.nn.Module):
             self._stores[path][key] = pytree.tree_unflatten(
                 leaves, pytree.tree_structure(state.nest)
             )
+        torch.backends.mha.set_fastpath_enabled(False)  # its fused kernels have no ONNX form
         outputs = self.subject.call([tensor.clone() for tensor in inputs[:count]], eager=False)
         results, after = [outputs[name] for name in self.outputs], self._held()
         for state in self.state:

@@ -18,6 +18,7 @@ from audionnx.core.report import shape_text
 from audionnx.core.signature import Arrays
 from audionnx.core.state import Trial
 from audionnx.tools.export.child import Unusable
+from audionnx.tools.export.patches import convolved, lfilter_as
 from audionnx.tools.export.runner import Runner, State, same, zeros
 from audionnx.tools.export.subject import Axis, Subject
 from audionnx.tools.export.watch import COMPARISONS, Record, Site, Watch
@@ -96,7 +97,13 @@ class _Surveyor:
         found.kept = _varying(record.kept for record in records)
         found.lost = _varying(record.lost for record in records)
         found.doubts += self._doubts()
+        found.paths = [self._most_ordinary(probe) for probe in found.paths]
         return found
+
+    def _most_ordinary(self, probe: Probe) -> Probe:
+        """Of the probes on its path, the best to trace. A tiny input makes special cases."""
+        alike = [one for one in self.found.probes if one.record.path == probe.record.path]
+        return min(alike, key=lambda one: abs(_values(self._feeds(one)) - _values(self.base)))
 
     def _calls(self) -> list[Arrays]:
         """A short stream, in pieces of different lengths if the module takes those in a row."""
@@ -123,7 +130,8 @@ class _Surveyor:
         watch = Watch(self.keep, flip)
         if not isinstance(self.subject.module, torch.jit.ScriptModule):
             self.runner.watch = watch
-            self.runner.traced(feeds)
+            with lfilter_as(convolved):  # its loop over the samples takes minutes to trace
+                self.runner.traced(feeds)
         return watch.record
 
     def _try(self, label: str, detail: str, *calls: Arrays) -> Probe | None:
@@ -141,10 +149,12 @@ class _Surveyor:
         pairs = {name: f"next_{name}" for name in start}
         trial = Trial(label, [calls[0] | start, *calls[1:]], pairs, f"{detail} ({shapes})")
         try:
-            record = self._trace(calls[0])
+            # Code that never looked at its input takes the same path for any other.
+            is_straight = self.found.paths and self.found.paths[0].record == Record()
+            record = Record() if is_straight else self._trace(calls[0])
         except Exception as error:
             record = Record()
-            if label == EXAMPLES:
+            if not self.found.doubts:
                 self.found.doubts.append(
                     f"Its branches are unknown: tracing it gives {error!r:.200}."
                 )
@@ -201,22 +211,28 @@ class _Surveyor:
             if key in one.record.sums
             and all(_size(one.trial.calls[0], some) == _size(feeds, some) for some in rest)
         }
-        # The near slope suits a remainder, and the far one a number of frames.
-        for distance in {1, max(gaps, key=abs)}:
-            slope = gaps.get(distance, 0) / (distance or 1)
-            if not slope or not math.isfinite(slope + gap(probe)):
-                continue
-            length, reached = start, probe
-            for _ in range(3):
-                length -= round(gap(reached) / slope)
-                arrived = self._at(AIMED, feeds, axes, length)
-                if not arrived or key not in arrived.record.sums:
-                    break
-                reached = arrived
-            unit = min(math.ceil(1 / abs(slope)), max(length, 1))
-            near = [self._at(AIMED, feeds, axes, length + step) for step in (-unit, unit)]
-            if length > start and not near[1]:
-                self.out_of_reach.add(site)
+        # A count of frames grows steadily, and is best measured from afar. A remainder does not.
+        series = [gaps[distance] for distance in sorted(gaps)]
+        is_steady = series in (sorted(series), sorted(series, reverse=True))
+        moved = [distance for distance in gaps if gaps[distance]]
+        if not moved or not math.isfinite(sum(series) + gap(probe)):
+            return
+        distance = max(moved, key=abs) if is_steady else min(moved, key=abs)
+        slope, length, reached = gaps[distance] / distance, start, probe
+        for _ in range(3):
+            length -= round(gap(reached) / slope)
+            arrived = self._at(AIMED, feeds, axes, length)
+            if (
+                not arrived
+                or key not in arrived.record.sums
+                or abs(gap(arrived)) >= abs(gap(reached))
+            ):
+                break
+            reached = arrived
+        unit = min(math.ceil(1 / abs(slope)), max(length, 1))
+        near = [self._at(AIMED, feeds, axes, length + step) for step in (-unit, unit)]
+        if length > start and not near[1]:
+            self.out_of_reach.add(site)
 
     def _other_lengths(self, axes: list[Axis]) -> list[int]:
         sizes = [_size(example, axes) for example in self.subject.examples]
@@ -293,7 +309,7 @@ class _Surveyor:
                     met.setdefault(site, probe)
         for site, probe in met.items():
             if len(sides[site]) == 1 and not self._only_raises(site, probe):
-                yield f"Every input took one side of the branch in {site}. Add an example of the other."
+                yield f"No input took the other side of the branch in {site}. Add one that does."
 
     def _only_raises(self, site: Site, probe: Probe) -> bool:
         """Whether the other side is an `assert` or a `raise`, which has no result to get wrong."""

@@ -10,6 +10,7 @@ import linecache
 import math
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,13 +21,19 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _PLUMBING = (_TORCH + "overrides.py", _TORCH + "_tensor.py", os.path.dirname(__file__) + os.sep)
 _LIBRARIES = (_TORCH, *_PLUMBING, "<frozen", "<eval", contextlib.__file__)
 COMPARISONS = {"eq", "ne", "gt", "ge", "lt", "le"}
 _DIVISIONS = {"remainder", "mod", "fmod", "floordiv", "floor_divide", "div", "truediv"}
+_ARITHMETIC: dict[str, Any] = {
+    "add": torch.add,
+    "sub": torch.sub,
+    "mul": torch.mul,
+    "div": torch.div,
+}
+_ARITHMETIC |= {"truediv": torch.div}
 _EXITS = {"int", "float", "index", "item", "tolist", "numpy", "array"}
 # Their results say nothing of a finite input's values.
 _BLIND = {"shape", "size", "numel", "isnan", "isinf", "isfinite", "zeros_like", "ones_like"}
@@ -80,12 +87,16 @@ class Watch(TorchFunctionMode):
         super().__init__()
         self.keep, self.flip, self.record = keep, flip, Record()
         self.conditions: list[torch.Tensor] = []
+        self.operations: dict[str, Site] = {}  # where each was first called
+        self._visits = Counter[Site]()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, site = name_of(func), _caller()
-        args, kwargs = pytree.tree_map_only(_Builtin, lambda one: one.real, (args, kwargs or {}))
-        tensors = [x for x in pytree.tree_leaves((args, kwargs)) if torch.is_tensor(x)]
-        of_values = any(hasattr(x, "of_values") for x in tensors)
+        args = [_unshadowed(x) for x in args]
+        kwargs = {key: _unshadowed(x) for key, x in (kwargs or {}).items()}
+        of_values = any(hasattr(x, "of_values") for x in leaves([args, *kwargs.values()]))
+        if site:
+            self.operations.setdefault(name, site)
         if site and name in ("bool", "is_nonzero") and func is not torch.Tensor.bool:
             return self._branch(site, args[0])
         if site and name == "item" and self._keeps(site, args[0]):
@@ -98,7 +109,15 @@ class Watch(TorchFunctionMode):
         is_size = len(args) == 2 and not of_values and all(map(_is_scalar, args))
         if site and is_size and name in COMPARISONS | _DIVISIONS:
             self._note(site, name, args)
-        result = func(*_as_python_would(name, args, is_size and site is not None), **kwargs)
+        has_a_fraction = "div" in name or any(isinstance(x, float) or _is_wide(x) for x in args)
+        is_rounded = site and self.keep != () and not kwargs and name in _ARITHMETIC
+        if is_size and has_a_fraction and is_rounded:
+            return _in_64_bits(name, args)
+        if any(torch.is_tensor(x) and x.ndim and x.dtype == torch.float32 for x in args):
+            args = [x.float() if _is_wide(x) else x for x in args]  # the audio stays in 32 bits
+        result = func(*args, **kwargs)
+        if site and name == "unbind":  # as in `for frame in x`
+            self.record.lost.setdefault(site, []).append(len(result))
         if is_size and name in COMPARISONS and torch.is_tensor(result):
             result.compared_at = site  # type: ignore[attr-defined]
         mark(args[0] if name == "setitem" else result, of_values and name not in _BLIND)
@@ -115,8 +134,8 @@ class Watch(TorchFunctionMode):
         return taken
 
     def _note(self, site: Site, name: str, operands: Any) -> None:
-        count = sum(key[0] == site for key in self.record.sums)
-        self.record.sums[site, name, count] = float(operands[0]), float(operands[1])
+        self._visits[site] += 1
+        self.record.sums[site, name, self._visits[site]] = float(operands[0]), float(operands[1])
 
     def _keeps(self, site: Site | None, value: Any, as_length: bool = False) -> bool:
         if not site or not torch.is_tensor(value) or not (self.keep is None or site in self.keep):
@@ -196,23 +215,30 @@ def name_of(func: Any) -> str:
     return (func.__self__.__name__ if name == "__get__" else name).strip("_")
 
 
+def leaves(nest: Any) -> list[Any]:
+    """This runs for every operation, and PyTorch's own flattening would double a trace's time."""
+    return [x for part in nest for x in leaves(part)] if isinstance(nest, list | tuple) else [nest]
+
+
+def _unshadowed(value: Any) -> Any:
+    return value.real if isinstance(value, _Builtin) else value
+
+
 def mark(result: Any, of_values: bool = True) -> Any:
     """Note that these tensors depend on the inputs' values, and not only on their sizes."""
-    for tensor in filter(torch.is_tensor, pytree.tree_leaves(result) if of_values else ()):
+    for tensor in filter(torch.is_tensor, leaves(result) if of_values else ()):
         tensor.of_values = True
     return result
 
 
-def _as_python_would(name: str, args: Any, is_size: bool) -> Any:
-    """Python divides sizes in 64 bits. The tracer would use 32, and round a long one wrongly."""
-    has_a_fraction = name in ("div", "truediv") or any(isinstance(x, float) for x in args)
-    if is_size and has_a_fraction and torch.is_tensor(args[0]) and args[0].dtype == torch.int64:
-        return args[0].double(), args[1]
-    tensors = [x for x in args if torch.is_tensor(x)]
-    if any(x.ndim and x.dtype != torch.float64 for x in tensors):  # but the audio stays in 32
-        wide = {id(x) for x in tensors if not x.ndim and x.dtype == torch.float64}
-        return [x.float() if id(x) in wide else x for x in args]
-    return args
+def _in_64_bits(name: str, operands: Any) -> torch.Tensor:
+    """As Python computes with sizes. The exporter narrows scalars to 32 bits, but not vectors."""
+    vectors = [torch.as_tensor(x, dtype=torch.float64).reshape(1) for x in operands]
+    return _ARITHMETIC[name](*vectors).reshape(())
+
+
+def _is_wide(value: Any) -> bool:
+    return torch.is_tensor(value) and value.ndim == 0 and value.dtype == torch.float64
 
 
 def _is_scalar(value: Any) -> bool:
