@@ -15,6 +15,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2
+      - run: sudo apt-get update && sudo apt-get install -y libportaudio2
       - run: rustup update stable && rustup component add clippy rustfmt
       - name: Keep the crates and the Rust build between runs
         uses: Swatinem/rust-cache@v2

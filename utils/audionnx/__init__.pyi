@@ -1,6 +1,7 @@
 from .core.assets import data_path as data_path
 from .core.assets import model_path as model_path
 from .core.audio import load_audio as load_audio
+from .core.audio import load_blocks as load_blocks
 from .core.audio import split_chunks as split_chunks
 from .core.describe import describe as describe
 from .core.errors import AudioError as AudioError
@@ -18,6 +19,7 @@ from .core.model import parse_model as parse_model
 from .core.model import save_model as save_model
 from .core.pool import StreamPool as StreamPool
 from .core.runtimes import RUNTIMES as RUNTIMES
+from .core.segments import Segmenter as Segmenter
 from .core.segments import find_segments as find_segments
 from .core.session import Session as Session
 from .core.session import Setup as Setup

@@ -1,11 +1,12 @@
 """Read audio as speech models want it: mono float32 between -1 and 1. See notebook 02."""
 
 import numbers
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from audionnx.core.decoding import LOUDEST_PLAUSIBLE, check_level, read_audio
+from audionnx.core.decoding import LOUDEST_PLAUSIBLE, check_level, joined, read_blocks
 from audionnx.core.errors import AudioError
 from audionnx.core.files import PathLike, as_path
 
@@ -36,6 +37,25 @@ def load_audio(
         >>> audio.dtype, len(audio) // 8000
         (dtype('float32'), 29)
     """
+    return joined(load_blocks(path, sample_rate, track=track, channel=channel))
+
+
+def load_blocks(
+    path: PathLike,
+    sample_rate: int = 16000,
+    *,
+    track: int | None = None,
+    channel: int | None = None,
+) -> Iterator[Audio]:
+    """`load_audio` in short blocks, so that a long recording need not fit in memory.
+
+    Blocks vary in length, and may be empty. An error is raised when the reading gets to it.
+
+    Example:
+        >>> import audionnx as ax
+        >>> sum(map(len, ax.load_blocks(ax.data_path("speech.flac")))) // 16000
+        29
+    """
     if not isinstance(sample_rate, numbers.Real) or not 0 < sample_rate < np.inf:
         raise AudioError(f"sample_rate must be a positive number of hertz, not {sample_rate!r}.")
     path = as_path(path)
@@ -45,7 +65,7 @@ def load_audio(
         if index is not None and not (isinstance(index, numbers.Integral) and index >= 0):
             raise AudioError(f"{name} must be a whole number from 0 up, not {index!r}.")
     try:
-        return read_audio(path, sample_rate, track, channel)
+        yield from read_blocks(path, sample_rate, track, channel)
     except ValueError as error:
         raise AudioError(str(error)) from error.__cause__
 

@@ -26,33 +26,42 @@ def read_audio(
     path: Path, sample_rate: int, track: int | None = None, channel: int | None = None
 ) -> np.ndarray:
     """What FFmpeg reads of the file, as mono float32. Raises `ValueError` with the cause."""
+    return joined(read_blocks(path, sample_rate, track, channel))
+
+
+def joined(blocks: Iterable[np.ndarray]) -> np.ndarray:
     samples = bytearray()  # it grows without a second copy
+    for block in blocks:
+        samples += block.tobytes()
+    return np.frombuffer(samples, np.float32)
+
+
+def read_blocks(
+    path: Path, sample_rate: int, track: int | None, channel: int | None
+) -> Iterator[np.ndarray]:
+    """`read_audio`, a block at a time."""
+    position = 0
     try:
         # A file with no name keeps FFmpeg from reading that as a URL or trusting its extension.
         descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
         with open(descriptor, "rb") as file, _open_container(file) as container:
             frames = _frames(container, _choose_track(container, track, path.name), path.name)
-            # Joined recordings can change their form part of the way through.
-            for (rate, _, _), part in itertools.groupby(frames, _form):
-                resampler = soxr.ResampleStream(rate, sample_rate, 1)
-                for piece in _mono(part, channel, path.name):
-                    samples += resampler.resample_chunk(piece).tobytes()
-                samples += resampler.resample_chunk(np.zeros(0, np.float32), last=True).tobytes()
+            for block in _resampled(frames, sample_rate, channel, path.name):
+                check_level(block, path.name, position)
+                position += len(block)
+                yield block
     except (av.FFmpegError, OSError) as error:
         raise ValueError(
             f"{path.name} is not an audio file, or cannot be read ({error.strerror}). "
             "Check that it plays, or export it again as WAV or FLAC."
         ) from error
-    audio = np.frombuffer(samples, np.float32)
-    check_level(audio, path.name)
-    return audio
 
 
-def check_level(audio: np.ndarray, name: str) -> None:
+def check_level(audio: np.ndarray, name: str, position: int = 0) -> None:
     """Refuse NaN, Inf, and floats on the scale of int16."""
     peak = max(audio.max(initial=0), -audio.min(initial=0))
     if not np.isfinite(peak):
-        first = int(np.argmin(np.isfinite(audio)))
+        first = position + int(np.argmin(np.isfinite(audio)))
         raise ValueError(f"{name} has NaN or Inf at sample {first}. Repair or drop those samples.")
     if peak > LOUDEST_PLAUSIBLE:
         raise ValueError(
@@ -108,6 +117,16 @@ def _frames(container: Any, track: Any, name: str) -> Iterator[Any]:
             yield frame
     if fault and not seconds:
         raise fault
+
+
+def _resampled(
+    frames: Iterable[Any], sample_rate: int, channel: int | None, name: str
+) -> Iterator[np.ndarray]:
+    # Joined recordings can change their form part of the way through.
+    for (rate, _, _), part in itertools.groupby(frames, _form):
+        resampler = soxr.ResampleStream(rate, sample_rate, 1)
+        yield from map(resampler.resample_chunk, _mono(part, channel, name))
+        yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
 
 
 def _form(frame: Any) -> tuple[int, int, str]:
