@@ -31,6 +31,15 @@ def noise_as_inputs(model: ModelLike) -> tuple[onnx.ModelProto, dict[str, str]]:
 
     Each node becomes an Identity of its new input, so every name stays as it was. A node inside
     a Loop or a Scan gets the same noise at every step.
+
+    Args:
+        model: A path or an `onnx.ModelProto`.
+
+    Example:
+        >>> import audionnx as ax
+        >>> model = ax.parse_model("g (float[2] x) => (float[2] y) { y = RandomNormalLike(x) }")
+        >>> ax.noise_as_inputs(model)[1]
+        {'noise_0': 'y'}
     """
     copy = copy_of(model)
     if not any(operator(node) in RANDOM for node in all_nodes(copy)):
