@@ -1,9 +1,11 @@
 """Each exercise's check must accept its solution, and refuse a wrong answer.
 
-tests/wrong_answers/<notebook>.toml holds one wrong answer for each exercise, in order. Trying
-one must raise no error, except those whose words the file lists as `refusals`.
+tests/answers/<notebook>.toml has an `[[exercise]]` for each, in order, with a `wrong` answer and a
+list of other `right` ones: rounded, or in another shape. Trying an answer must raise no error,
+except those whose words the file lists as `refusals`.
 """
 
+import re
 import tomllib
 from pathlib import Path
 
@@ -13,7 +15,12 @@ from audionnx.show.checks import RIGHT, UNANSWERED, WRONG
 from audionnx.show.optional import SKIPPED
 from helpers import unavailable
 
-WRONG_ANSWERS = Path(__file__).with_name("wrong_answers")
+ANSWERS = Path(__file__).with_name("answers")
+
+
+def solution_code(markdown):
+    (code,) = re.findall(r"```python\n(.*?)```", markdown, re.DOTALL)
+    return code
 
 
 class ExerciseChecks(pytest.Item):
@@ -23,19 +30,20 @@ class ExerciseChecks(pytest.Item):
         answers, checks, solutions = map(self._sources, ("answer", "check", "solution"))
         if not checks:
             return
-        mistakes = tomllib.loads((WRONG_ANSWERS / f"{self.path.stem}.toml").read_text("utf-8"))
+        listed = tomllib.loads((ANSWERS / f"{self.path.stem}.toml").read_text("utf-8"))
         skipped = None
-        for empty, check, solution, wrong in zip(
-            answers, checks, solutions, mistakes["answers"], strict=True
+        for empty, check, solution, others in zip(
+            answers, checks, solutions, listed["exercise"], strict=True
         ):
-            for answer, verdict in ((solution, RIGHT), (wrong, WRONG), ("", UNANSWERED)):
+            tries = [(code, RIGHT) for code in (solution_code(solution), *others.get("right", []))]
+            for answer, verdict in (*tries, (others["wrong"], WRONG), ("", UNANSWERED)):
                 self._execute(empty)
                 self._execute(answer)
                 said = self._execute(check)
                 if SKIPPED in said:
                     skipped = said
                     break
-                is_refusal = any(words in said for words in mistakes.get("refusals", []))
+                is_refusal = any(words in said for words in listed.get("refusals", []))
                 assert said.startswith(verdict), f"{answer}\n{said}"
                 assert is_refusal or "raised" not in said, f"{answer}\n{said}"
         if skipped:

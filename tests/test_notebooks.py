@@ -1,5 +1,6 @@
 """Each notebook keeps the course's shape, and its snippet is the file in snippets/."""
 
+import ast
 import os
 import re
 import shutil
@@ -13,9 +14,12 @@ import pytest
 from audionnx.core.assets import manifest
 from audionnx.show.optional import SKIPPED
 from execute_notebooks import copy_in_snippets
+from exercise_checks import solution_code
 from helpers import ROOT, fetched
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+OWN_SCOPE = ast.FunctionDef | ast.ClassDef | ast.Lambda | ast.GeneratorExp
+OWN_SCOPE |= ast.ListComp | ast.SetComp | ast.DictComp
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
@@ -27,13 +31,14 @@ def tagged(notebook, tag):
 def test_the_snippet_is_its_file_and_is_listed_and_tested(path):
     notebook = nbformat.read(path, 4)
     stored = [cell.source for cell in notebook.cells]
-    (name,) = {cell.metadata.snippet for cell in tagged(notebook, "snippet")}
     copy_in_snippets(notebook)
     assert [cell.source for cell in notebook.cells] == stored, "run execute_notebooks.py --snippets"
     index = (ROOT / "snippets" / "README.md").read_text(encoding="utf-8")
-    assert re.search(rf"\({name}\).*\(../notebooks/{path.name}\)", index)
     tests = "".join(file.read_text(encoding="utf-8") for file in ROOT.glob("tests/snippets/*.py"))
-    assert f'snippet("{name.removesuffix(".py")}")' in tests
+    assert tagged(notebook, "snippet")
+    for name in {cell.metadata.snippet for cell in tagged(notebook, "snippet")}:
+        assert re.search(rf"\({name}\).*\(../notebooks/{path.name}\)", index)
+        assert not name.endswith(".py") or f'snippet("{name.removesuffix(".py")}")' in tests
 
 
 def test_readers_meet_only_the_two_public_paths():
@@ -71,7 +76,6 @@ def test_shape(path):
     assert headings[-4:] == ["Exercises", "Key points", "Copy this", "Sources"]
     solutions = tagged(notebook, "solution")
     assert 2 <= len(solutions) <= 3
-    assert all(cell.metadata.jupyter.source_hidden for cell in solutions)
     assert not tagged(notebook, "raises-exception")  # that passes when nothing is raised
     assert not tagged(notebook, "nbval-skip")
 
@@ -83,7 +87,60 @@ def test_each_exercise_has_an_empty_answer_a_check_and_a_discreet_solution(path)
     assert order == parts * len(tagged(notebook, "solution"))
     assert all("= None" in cell.source for cell in tagged(notebook, "answer"))
     assert all("show.check(" in cell.source for cell in tagged(notebook, "check"))
-    assert all(cell.source.startswith("# Solution\n") for cell in tagged(notebook, "solution"))
+    for cell in tagged(notebook, "solution"):  # Run All never runs Markdown
+        assert cell.cell_type == "markdown"
+        assert re.fullmatch(
+            r"<details>\n<summary>Solution</summary>\n\n.*</details>", cell.source, re.S
+        )
+        ast.parse(solution_code(cell.source))
+
+
+@each_notebook
+def test_no_cell_changes_a_name_that_it_takes_from_an_earlier_cell(path):
+    """Such a cell gives another result when it is run twice."""
+    for cell in (cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"):
+        assert not rebound(cell.source), cell.source
+
+
+def rebound(code):
+    """The names that a cell's top level reads, and only then sets."""
+    read, found, own = set(), set(), set()
+
+    def visit(node):
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+            read.update({node.id} - own)
+        elif isinstance(node, ast.Name):
+            (found if node.id in read else own).add(node.id)
+        elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+            found.update({node.target.id} - own)
+        elif isinstance(node, ast.Assign | ast.NamedExpr | ast.For):
+            first = node.iter if isinstance(node, ast.For) else node.value
+            for child in (first, *(c for c in ast.iter_child_nodes(node) if c is not first)):
+                visit(child)
+        elif not isinstance(node, OWN_SCOPE):
+            for child in ast.iter_child_nodes(node):
+                visit(child)
+
+    visit(ast.parse(code))
+    return found
+
+
+def test_rebinding_is_noticed():
+    assert rebound("audio = audio[:100]\ncalls += 1") == {"audio", "calls"}
+    assert not rebound("state = 0\nfor chunk in chunks:\n    state = step(chunk, state)")
+
+
+@each_notebook
+def test_it_has_a_diagram_and_its_pictures_have_words(path):
+    notebook = nbformat.read(path, 4)
+    prose = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
+    diagrams = re.findall(r"!\[(.*?)\]\((diagrams/\w+\.svg)\)", prose)
+    assert diagrams
+    for alt, file in diagrams:
+        assert len(alt.split()) >= 8
+        ElementTree.parse(path.parent / file)
+    shown = [out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", [])]
+    assert all(re.match(r"Plot: \S", data["text/plain"]) for data in shown if "image/png" in data)
 
 
 @each_notebook

@@ -40,9 +40,6 @@ def clean(notebook: nbformat.NotebookNode) -> None:
         tags = cell.metadata.get("tags", [])
         kept = {key: cell.metadata[key] for key in ("snippet", "tags") if cell.metadata.get(key)}
         cell.metadata = nbformat.from_dict(kept)
-        if "solution" in tags:
-            cell.metadata.tags = sorted({*tags, "hide-cell"})  # folded on the site
-            cell.metadata.jupyter = {"source_hidden": True, "outputs_hidden": True}
         if "nbval-ignore-output" in tags:
             # Without its kernel, a saved widget shows only an error or its repr.
             cell.outputs = [out for out in cell.outputs if WIDGET not in out.get("data", {})]

@@ -28,7 +28,7 @@ def test_parity_refuses_a_wrong_result(wrong):
 
 def test_parity_says_when_a_control_cannot_fail(capsys):
     show.parity([0, 0], {}, {"reversed": [0, 0]}, against="silence")
-    assert "shows nothing" in capsys.readouterr().out
+    assert "cannot see this mistake" in capsys.readouterr().out
 
 
 def test_a_missing_download_skips_a_cell_unless_all_is_required(tmp_path, monkeypatch, capsys):
@@ -73,3 +73,13 @@ def test_a_missing_runtime_is_skipped_but_another_error_is_not(monkeypatch, caps
     monkeypatch.setenv("AUDIONNX_REQUIRE_ALL", "1")
     with pytest.raises(ImportError), show.expect_error("Failed analyse"):
         require("tract", "tract")
+
+
+@pytest.mark.parametrize("answer", [0.2, "0.2", [0.2], np.array([[0.21]], np.float32)])
+def test_a_number_is_close_in_any_form(answer):
+    assert show.close(answer, 0.217, within=0.05)
+
+
+@pytest.mark.parametrize("answer", [0.3, [0.2, 0.2], [], np.nan])
+def test_another_number_or_count_is_not_close(answer):
+    assert not show.close(answer, 0.217, within=0.05)

@@ -11,7 +11,6 @@ myst_heading_anchors = 3
 myst_enable_extensions = ["dollarmath"]
 nb_execution_mode = "off"
 nb_render_markdown_format = "gfm"  # results print as Markdown tables
-nb_code_prompt_show, nb_code_prompt_hide = "Show the solution", "Hide the solution"
 
 html_theme = "furo"
 html_static_path = ["_static"]

@@ -6,7 +6,7 @@ from audionnx.core.errors import require
 for _module in ("matplotlib", "IPython", "soundfile"):
     require(_module, "show")
 
-from audionnx.show.checks import check, expect_error, gist, parity
+from audionnx.show.checks import check, close, expect_error, gist, parity
 from audionnx.show.drawing import Box, draw_boxes, graph, neighbourhood
 from audionnx.show.optional import available, runtimes
 from audionnx.show.outputs import outputs
@@ -38,6 +38,7 @@ __all__ = [
     "available",
     "bars",
     "check",
+    "close",
     "draw_boxes",
     "expect_error",
     "gist",

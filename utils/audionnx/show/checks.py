@@ -30,9 +30,6 @@ def parity(
 ) -> None:
     """Print how far each array is from a reference, and raise if a result is out of tolerance.
 
-    An error within the tolerance is rounding, which depends on the processor, so it is printed
-    only as a bound.
-
     Args:
         reference: The right values.
         results: Arrays that must match it, by label.
@@ -44,18 +41,18 @@ def parity(
         >>> from audionnx import show
         >>> show.parity([1, 2], {"sum": [1, 2]}, {"reversed": [2, 1]}, against="NumPy")
         Largest difference from NumPy:
-          sum                under 0.0001
-          control: reversed  1
+          sum                         identical
+          wrong on purpose: reversed  1
     """
-    arrays = {**results, **{f"control: {name}": x for name, x in (controls or {}).items()}}
+    arrays = {**results, **{f"wrong on purpose: {k}": x for k, x in (controls or {}).items()}}
     width, failed = max(map(len, arrays), default=0), []
     print(f"Largest difference from {against}:")
     for label, array in arrays.items():
         found = difference([np.asarray(reference, float)], [np.asarray(array, float)])
         if found.max_error < tolerance:
-            text = f"under {tolerance:g}"
+            text = f"{found.max_error:.1e}" if found.max_error else "identical"
             if label not in results:
-                text += ", so this control shows nothing"
+                text += ", so the test cannot see this mistake"
         else:
             rounded = float(f"{found.max_error:.1g}")
             text = f"{rounded:g}" if found.same_shape else str(found.problem)
@@ -63,7 +60,7 @@ def parity(
                 failed.append(label)
         print(f"  {label:{width}}  {text}")
     if failed:
-        raise AssertionError(f"No parity with {against}: {', '.join(failed)}.")
+        raise AssertionError(f"These do not match {against}: {', '.join(failed)}.")
 
 
 @contextmanager
@@ -128,3 +125,18 @@ def check(answer: Any, is_right: Callable[[Any], object], hint: str) -> None:
             skip(error)
             return
         print(f"{WRONG} Trying your answer raised {type(error).__name__}: {error}\n{hint}")
+
+
+def close(answer: Any, wanted: ArrayLike, within: float = 1e-4) -> bool:
+    """Whether `answer` holds the numbers of `wanted`, each to `within`, in any reasonable form.
+
+    A number, a list, an array and a tensor all count, and so do extra axes of size 1.
+
+    Example:
+        >>> from audionnx import show
+        >>> show.close([[0.2]], 0.217, within=0.05), show.close([0.2, 0.2], 0.217, within=0.05)
+        (True, False)
+    """
+    answer = answer.tolist() if hasattr(answer, "tolist") else answer  # a tensor may hold gradients
+    given, right = (np.squeeze(np.asarray(numbers, float)) for numbers in (answer, wanted))
+    return given.shape == right.shape and bool(np.allclose(given, right, rtol=0, atol=within))

@@ -6,7 +6,9 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+from IPython.core.getipython import get_ipython
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from audionnx.core.report import Block, Report, Table
 
@@ -32,6 +34,21 @@ plt.style.use(
         "lines.linewidth": 1.4,
     }
 )
+
+
+def _in_words(figure: Figure) -> str:
+    """A figure's titles and labels: what a screen reader says, and the site's alt text."""
+    parts = [figure.get_suptitle()]
+    for axes in figure.axes:
+        parts += [axes.get_title(side) for side in ("left", "center")]
+        if axes.get_xlabel() and axes.get_ylabel():
+            parts.append(f"{axes.get_ylabel()} against {axes.get_xlabel()}")
+    return "Plot: " + "; ".join(dict.fromkeys(" ".join(part.split()) for part in parts if part))
+
+
+if shell := get_ipython():
+    plain_text = shell.display_formatter.formatters["text/plain"]
+    plain_text.for_type(Figure, lambda figure, printer, _: printer.text(_in_words(figure)))
 
 
 def rows(count: int, height: float = 1.6, **options: Any) -> list[Axes]:
