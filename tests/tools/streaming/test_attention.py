@@ -116,6 +116,10 @@ UNBOUNDED = {
     "a mask after the Softmax": layer(
         BAND + "f = Cast <to = 1> (band)", "all = Softmax(scores) weights = Mul(all, f)"
     ),
+    "a rare query that sees nothing": layer(
+        BAND + "r = Mod(t, n50000) other = Less(r, n999) seen = And(band, other)",
+        HIDE.replace("never", "low"),
+    ),
     "a mask that is too weak": layer(
         BAND + "f = Cast <to = 1> (band)", "raised = Add(scores, f) weights = Softmax(raised)"
     ),

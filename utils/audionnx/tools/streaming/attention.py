@@ -21,7 +21,7 @@ import onnx_ir as ir
 
 from audionnx.core.nodes import ELEMENTWISE, attribute, is_used, node_name
 from audionnx.graph.builder import Builder
-from audionnx.tools.streaming.bounds import Bounds
+from audionnx.tools.streaming.bounds import HIDDEN, Bounds
 from audionnx.tools.streaming.framewise import equation, new_shape
 from audionnx.tools.streaming.signals import (
     ATTENTION,
@@ -173,14 +173,14 @@ def _written(
     """The node on `inputs`, with these `sizes` on the two time axes of its result."""
     kind, op = node.op_type, line.build
     if kind not in (*_SPREADS, *_RESHAPES):
-        return op.copy(node, inputs)[0]  # type: ignore[no-any-return]
+        return op.copy(node, inputs)[0]
     shape = _new_shape(node, given) if kind in _RESHAPES else entries(given[-1], "a shape")
     for axis, size in zip(axes, sizes, strict=True):
         if -axis <= len(shape) and varies(shape[axis]):
             shape[axis] = size
     if kind in _RESHAPES:
         return op.reshape(inputs[0], shape)
-    return op.copy(node, [*inputs[:-1], shape])[0]  # type: ignore[no-any-return]
+    return op.copy(node, [*inputs[:-1], shape])[0]
 
 
 def _attend(line: Timeline, node: ir.Node, given: Any, places: list[list[int]]) -> Signal:
@@ -236,22 +236,37 @@ def _reach(line: Timeline, weights: Any, steps: int) -> tuple[np.ndarray, np.nda
 
     reaches, none = 2 ** np.arange(WIDEST.bit_length()) + 1, np.zeros(WIDEST.bit_length(), int)
     past, future = (
-        np.broadcast_to(is_seen(Bounds(line, *pair, 1, rough=True, apart=True)), reaches.shape)
-        for pair in ((reaches, none), (none, reaches))
+        np.broadcast_to(
+            is_seen(Bounds(line, queries, keys, 1, rough=True, apart=True)), reaches.shape
+        )
+        for queries, keys in ((reaches, none), (none, reaches))
     )
+    blamed = next((k.node for k, _ in pairs if k.node.op_type in _PRODUCTS), None)
     if past[-1] or future[-1]:
-        scores = next((k.node for k, _ in pairs if k.node.op_type in _PRODUCTS), None)
         problem = "sets every step against every other, as full attention does"
         if not (past[-1] and future[-1]):
             side = "earlier" if past[-1] else "later"
             problem = f"is attention that may reach {side} steps more than {WIDEST:,} away"
-        raise Blocked(problem, ATTENTION, scores)
+        raise Blocked(problem, ATTENTION, blamed)
     distances = np.arange(-reaches[past.argmin()], reaches[future.argmin()] + 1)
-    queries = np.arange(steps)[:, None]
-    bounds = Bounds(line, queries, queries + distances, steps, rough=True)
+    rows = np.arange(steps)[:, None]
+    bounds = Bounds(line, rows, rows + distances, steps, rough=True)
     seen = np.broadcast_to(is_seen(bounds), (steps, distances.size)) * distances
-    if seen.max() > 0 and 1 < bounds.period <= distances.size:
+    # With a finite mask, a query that sees no key gives the mean of the whole recording.
+    exact = Bounds(line, reaches[-1], 0, 1, rough=False, apart=True)
+    may_be_blind = any(
+        np.any(exact.of(*scores).most > -np.inf)
+        and not np.atleast_1d(bounds.of(*scores).least > HIDDEN).any(-1).all()
+        for scores in (known.operands(roles)[0] for known, roles in softmaxes)
+    )
+    may_be_blind = may_be_blind and not bounds.reads_data
+    if (seen.max() > 0 or may_be_blind) and 1 < bounds.period <= distances.size:
         raise UnevenChunk(bounds.period)  # or each layer would wait for a block of its own
+    if may_be_blind:
+        problem = (
+            "is attention whose mask may hide every key from a query, which then sees them all"
+        )
+        raise Blocked(problem, "Train with a mask that lets each step see itself.", blamed)
     return -seen.min(1), seen.max(1)
 
 
@@ -306,7 +321,7 @@ class _Tile:
         for axis, size in zip(pairs.axes, table.shape, strict=True):
             shape[axis] = flat[axis] = size
         table = np.broadcast_to(table.reshape(flat), shape)
-        return self.line.build.value(table.astype(dtype_of(pairs.value)))  # type: ignore[no-any-return]
+        return self.line.build.value(table.astype(dtype_of(pairs.value)))
 
     def _node(self, pairs: Pairs, roles: tuple[str, ...]) -> ir.Value:
         line, op, rank = self.line, self.line.build, len(shape_of(pairs.value))

@@ -104,13 +104,20 @@ class Bounds:
         self._line, self._rough = line, rough
         self._found: dict[object, Bound] = {}
         self.period = 1  # strides after which every rounding repeats
+        self.reads_data = False  # whether any input counts, other than through scores
 
     def of(self, known: Any, roles: tuple[str, ...]) -> Bound:
         """`roles` says, for each time axis of the tensor, whether it counts queries or keys."""
         if (known, roles) not in self._found:
             with np.errstate(all="ignore"):
-                self._found[known, roles] = self._derived(known, roles) or _anything(known)
+                self._found[known, roles] = self._derived(known, roles) or self._anything(known)
         return self._found[known, roles]
+
+    def _anything(self, known: Any) -> Bound:
+        value = getattr(known, "value", known)
+        self.reads_data |= value in self._line.build.fed
+        is_bool = isinstance(value, ir.Value) and dtype_of(value).kind == "b"
+        return between(0, 1) if is_bool else between(-np.inf, np.inf)
 
     def _derived(self, known: Any, roles: tuple[str, ...]) -> Bound | None:
         if isinstance(known, Pairs):
@@ -144,24 +151,25 @@ class Bounds:
             return self.of(*operands[0])
         if kind not in _ARITHMETIC:
             return None
-        x, *rest = (None if value is None else self.of(value, own) for value, own in operands)
+        x = self.of(*operands[0])
+        rest: list[Any] = [value and self.of(value, own) for value, own in operands[1:]]
         if kind == "Range":
             position = self._queries if roles == (QUERY,) else self._keys
-            return Bound(position, position).times(rest[1]).plus(x)  # type: ignore[arg-type]
+            return Bound(position, position).times(rest[1]).plus(x)
         if kind == "Trilu":
             distance = (self._keys - self._queries) * (1 if roles[0] == QUERY else -1)
             beyond = Bound(distance, distance).plus(-([*rest, None][0] or ZERO))
             outside = _negative(beyond if attribute(node, "upper", 1) else -beyond)
-            return _where(outside, ZERO, x)  # type: ignore[arg-type]
+            return _where(outside, ZERO, x)
         if kind == "Softmax":
             is_over_time = isinstance(known, Pairs) and known.is_softmax_over_time
-            return between(0, (x.most > HIDDEN) | (not is_over_time))  # type: ignore[union-attr]
+            return between(0, (x.most > HIDDEN) | (not is_over_time))
         if kind == "Cast" and dtype.kind == "b":
-            return _not(_zero(x))  # type: ignore[arg-type]
+            return _not(_zero(x))
         if kind == "Cast" and dtype.itemsize < 4 and np.any(x.high[..., 1:]):
             return None  # so small a type cannot count on
         if kind in ("Cast", "Ceil", "Div", "Floor", "Mod"):
-            return self._rounded(kind, dtype.kind != "f", x, *rest)  # type: ignore[arg-type]
+            return self._rounded(kind, dtype.kind != "f", x, *rest)
         return _ARITHMETIC[kind](x, *rest)
 
     def _rounded(self, kind: str, is_whole: bool, x: Bound, by: Bound = ONE) -> Bound | None:
@@ -196,12 +204,6 @@ def _formula(*terms: Any) -> np.ndarray:
 
 def _or_else(array: np.ndarray, fill: float) -> np.ndarray:
     return np.where(np.isnan(array), fill, array)
-
-
-def _anything(known: Any) -> Bound:
-    value = getattr(known, "value", known)
-    is_bool = isinstance(value, ir.Value) and dtype_of(value).kind == "b"
-    return between(0, 1) if is_bool else between(-np.inf, np.inf)
 
 
 def _negative(x: Bound) -> Bound:

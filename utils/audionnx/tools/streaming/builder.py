@@ -36,11 +36,11 @@ class ChunkBuilder(Builder):
     def __init__(self, opset: int) -> None:
         # Before opset 16, ONNX infers no shape for GreaterOrEqual or LessOrEqual.
         empty = ir.Graph([], [], nodes=[], opset_imports={"": max(opset, 16)})
+        self.scope = "stream"  # new nodes are named after the offline node that they stand for
         names = (f"{self.scope}/{count}" for count in itertools.count())
         super().__init__(opset, names, Analysis(ir.Model(empty, ir_version=8), symbolic=False))
         self.states: list[State] = []
         self.fed: set[ir.Value] = set()  # what depends on the caller's inputs
-        self.scope = "stream"  # new nodes are named after the offline node that they stand for
 
     def value(self, content: Any, dtype: ir.DataType | None = None) -> Any:
         if content is None or isinstance(content, ir.Value):
@@ -138,7 +138,7 @@ class ChunkBuilder(Builder):
         opsets = [onnx.helper.make_opsetid("", self.opset)]
         model = editable(
             onnx.helper.make_model_gen_version(
-                ir.to_proto(graph), opset_imports=opsets, producer_name="audionnx"
+                ir.serde.serialize_graph(graph), opset_imports=opsets, producer_name="audionnx"
             )
         )
         model.graph.sort()  # a first state is written after its readers

@@ -195,7 +195,7 @@ def filled(line: Timeline, node: ir.Node, sizes: Known) -> Known:
     return spread(line, line.build.value(value), entries(sizes, "a shape"))
 
 
-def expand(line: Timeline, node: ir.Node, source: Known, sizes: Known) -> Known:
+def expand(line: Timeline, node: ir.Node, source: Signal | Sizes | ir.Value, sizes: Known) -> Known:
     target = entries(sizes, "a shape")
     if isinstance(source, Sizes):
         return arithmetic(line, node, source, sizes)
@@ -216,7 +216,7 @@ def expand(line: Timeline, node: ir.Node, source: Known, sizes: Known) -> Known:
     return source.but(value=line.build.Expand(source.value, target), axis=axis)
 
 
-def tile(line: Timeline, node: ir.Node, source: Known, repeats: Known) -> Known:
+def tile(line: Timeline, node: ir.Node, source: Signal | Sizes | ir.Value, repeats: Known) -> Known:
     counts = entries(repeats, "repeats")
     if isinstance(source, Sizes):
         return arithmetic(line, node, source, repeats)
