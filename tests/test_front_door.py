@@ -14,7 +14,7 @@ from helpers import ROOT
 
 FUNCTIONS = [name for name in ax.__all__ if inspect.isfunction(getattr(ax, name))]
 # The classes that a reader makes. The others are results, which a function's example shows.
-CLASSES = ["Setup", "SileroVad", "Stream", "StreamPool", "StreamingStft"]
+CLASSES = ["Session", "Setup", "SileroVad", "Stream", "StreamPool", "StreamingStft"]
 
 
 @pytest.mark.parametrize("name", FUNCTIONS + CLASSES)

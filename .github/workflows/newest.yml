@@ -14,8 +14,8 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 45
     steps:
-      - uses: actions/checkout@v4
-      - uses: mamba-org/setup-micromamba@v2
+      - uses: actions/checkout@v7
+      - uses: mamba-org/setup-micromamba@v3
       - run: rustup update stable && rustup component add clippy rustfmt
       - name: Keep the crates and the Rust build between runs
         uses: Swatinem/rust-cache@v2
@@ -39,8 +39,8 @@ jobs:
     env:
       AUDIONNX_REQUIRE_ALL: "1"
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - run: rustup update stable && rustup component add clippy rustfmt
@@ -53,8 +53,8 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 30
     steps:
-      - uses: actions/checkout@v4
-      - uses: astral-sh/setup-uv@v6
+      - uses: actions/checkout@v7
+      - run: pipx install uv
       - run: uv venv --seed --python 3.11
       - run: uv pip install --resolution lowest-direct -e ".[tract,openvino,show]"
       - name: Install the test tools, with the course's pins on the code that we check against

@@ -4,12 +4,14 @@ import functools
 import re
 import subprocess
 import sys
-from urllib.parse import unquote, urlsplit
+import zipfile
+from urllib.parse import quote, unquote, urlsplit
 
 import pytest
 from bs4 import BeautifulSoup
 
 import audionnx as ax
+from audionnx.tools.explain import known_errors
 from helpers import ROOT
 
 
@@ -49,14 +51,51 @@ def test_notebooks_have_players_and_copy_buttons_and_can_be_searched(site):
     assert "allowzero" in (site / "searchindex.js").read_text(encoding="utf-8")
 
 
-def test_the_error_index_fits_a_phone(site, browser):
+def test_a_pasted_error_leads_to_its_section_on_a_phone(site, browser):
     phone = browser.new_page(viewport={"width": 360, "height": 740})
     phone.goto((site / "docs" / "errors.html").as_uri())
-    boxes = phone.eval_on_selector_all(
-        "article td", "cells => cells.map(cell => cell.getBoundingClientRect().toJSON())"
+    assert phone.evaluate("document.documentElement.scrollWidth") <= 360
+    for error in (error for error in known_errors() if error.says):
+        message = f"<b>my.onnx</b>: {error.says[-1].replace('…', ' x ')} (3 by 4)"
+        phone.fill("#error-message", message)
+        said = phone.locator("#error-answers > p > code").all_inner_texts()
+        assert said == list(ax.explain(message).causes)
+        for link in phone.eval_on_selector_all("#error-answers a", "all => all.map(a => a.href)"):
+            name, anchor = link.rpartition("/")[2].split("#")
+            assert page(site / "notebooks" / name).find(id=anchor), link
+
+
+def test_the_search_page_knows_a_real_message(site, browser):
+    tab = browser.new_page()
+    tab.goto(
+        (site / "search.html").as_uri() + "?q=" + quote('Failed analyse for node #8 "If_2" If')
     )
-    assert len(boxes) > 150
-    assert all(box["width"] > 280 and box["right"] <= 360 for box in boxes)
+    tab.get_by_text("Chapter 4:").click()
+    assert "04_set_input_shapes.html#" in tab.url
+
+
+def test_the_course_and_each_notebook_can_be_downloaded(site):
+    assert "audionnx/utils/launch.py" in zipfile.ZipFile(site / "audionnx.zip").namelist()
+    assert page(site / "index.html").select('a[href="audionnx.zip"]')
+    for path in ROOT.glob("notebooks/*.ipynb"):
+        assert page(site / "notebooks" / f"{path.stem}.html").select(f'a[href="{path.name}"]')
+
+
+def test_pictures_have_words_and_solutions_are_closed(site):
+    for path in site.glob("notebooks/[0-9]*.html"):
+        assert all(len(image["alt"].split()) > 1 for image in page(path).select("article img"))
+        assert len(page(path).select("details:not([open]) pre")) >= 2
+
+
+def test_a_picture_opens_at_full_size_and_a_copy_has_no_prompts(site, browser):
+    tab = browser.new_context(permissions=["clipboard-read", "clipboard-write"]).new_page()
+    tab.goto((site / "notebooks" / "05_stream_an_lstm.html").as_uri())
+    tab.locator("article img").last.click()
+    assert tab.url.endswith(".png")
+    tab.goto((site / "reference.html").as_uri())
+    tab.locator('dl:has(> [id="audionnx.explain"]) .copybtn').click()
+    exec(tab.evaluate("navigator.clipboard.readText()"), names := {})
+    assert names["ax"] is ax
 
 
 def test_the_reference_has_every_public_name(site):

@@ -39,6 +39,7 @@ from .tools.diagnose.capture import break_at as break_at
 from .tools.diagnose.capture import replay as replay
 from .tools.diagnose.procedure import diagnose as diagnose
 from .tools.diagnose.reduce import reproducer as reproducer
+from .tools.explain import explain as explain
 from .tools.export.procedure import export as export
 from .tools.features.check import check_features as check_features
 from .tools.features.graphs import kaldi_fbank as kaldi_fbank

@@ -1,13 +1,8 @@
-"""docs/errors.md stays true: a real runtime gives each error, and each link leads to it."""
+"""data/errors.toml stays true: a real runtime gives these errors, and `diagnose` agrees."""
 
-import collections
 import contextlib
-import functools
-import html
 import re
-from urllib.parse import unquote
 
-import nbformat
 import numpy as np
 import onnxruntime as ort
 import pytest
@@ -16,8 +11,9 @@ import audionnx as ax
 from audionnx.core.inputs import load_feeds
 from audionnx.core.session import Session
 from audionnx.tools.diagnose.result import NOTEBOOKS
+from audionnx.tools.explain import known_errors
 from helpers import ROOT, case_file, fetched, parse
-from tools.diagnose.checks import CASES, assert_indexed, index_rows, index_tables, release
+from tools.diagnose.checks import CASES, assert_indexed, release
 from tools.diagnose.zoo import FAULTS, build, noise
 
 PLAIN = "(float[3] x) => (float[3] y) { y = Abs(x) }"
@@ -138,7 +134,7 @@ def own_words(model, feeds, runtime):
 
 @pytest.mark.parametrize("text", DIAGNOSED_ELSEWHERE)
 def test_the_runtime_still_says_it(text):
-    assert text in own_words(*DIAGNOSED_ELSEWHERE[text])
+    assert text in ax.explain(own_words(*DIAGNOSED_ELSEWHERE[text])).causes
 
 
 @pytest.mark.parametrize("text", DIAGNOSED_HERE)
@@ -152,46 +148,10 @@ def test_the_runtime_still_says_it_and_diagnose_agrees_with_the_row(text):
     assert_indexed(found)
 
 
-def test_every_row_with_a_kind_has_an_example():
-    rows = index_rows()
-    assert sorted(text for text, _, _ in rows) == sorted(DIAGNOSED_ELSEWHERE | DIAGNOSED_HERE)
-    for text, kinds, _ in rows:
-        assert kinds, text
-        assert set(kinds) <= set(NOTEBOOKS), text
-
-
-@functools.cache
-def sections(name):
-    """A notebook's prose and stored outputs under each heading, by the heading's Jupyter anchor."""
-    found, anchor = collections.defaultdict(lambda: {"prose": "", "output": ""}), ""
-    for cell in nbformat.read(ROOT / "notebooks" / name, 4).cells:
-        for line in cell.source.splitlines() if cell.cell_type == "markdown" else ():
-            if heading := re.match(r"##+ (.*)", line):
-                anchor = heading[1].replace("`", "").replace(" ", "-")
-            found[anchor]["prose"] += f"{line} "
-        for output in cell.get("outputs", []):
-            text = output.get("text") or output.get("data", {}).get("text/markdown", "")
-            found[anchor]["output"] += " ".join(html.unescape(text).split()) + " "
-    return dict(found)
-
-
-def links(text):
-    found = re.findall(r"\[(\d\d)\]\(\.\./notebooks/(\1_\w+\.ipynb)#(\S+?)\)", text)
-    assert len(found) == text.count("notebooks/"), f"A link lacks its number or section: {text}"
-    return [(name, unquote(anchor)) for _, name, anchor in found]
-
-
-ROWS = [(table, row) for table, rows in index_tables().items() for row in rows]
-
-
-@pytest.mark.parametrize(("table", "row"), ROWS, ids=[next(iter(r.values())) for _, r in ROWS])
-def test_each_row_leads_to_the_section_that_shows_its_message(table, row):
-    for name, anchor in links(" ".join(row.values())):
-        assert anchor in sections(name), f"{name} has no such heading."
-    shown_in, message = links(row["Shown in"]), row.get("The error contains", "").strip("`")
-    assert shown_in
-    for name, anchor in shown_in:
-        assert message in sections(name)[anchor]["prose" if "Historical" in table else "output"]
+def test_every_entry_with_kinds_has_an_example():
+    errors = [error for error in known_errors() if error.kinds]
+    assert sorted(error.says[0] for error in errors) == sorted(DIAGNOSED_ELSEWHERE | DIAGNOSED_HERE)
+    assert {kind for error in errors for kind in error.kinds} <= set(NOTEBOOKS)
 
 
 def test_the_manual_lists_every_kind():

@@ -28,7 +28,7 @@ def execute(options: argparse.Namespace) -> int:
     folder = options.folder or course_dir()
     if options.folder or not (folder / "pyproject.toml").exists():
         here = Path.cwd()
-        is_a_copy = any(here.glob("notebooks/02_load_and_inspect.ipynb"))
+        is_a_copy = any(here.glob("notebooks/*_load_and_inspect.ipynb"))
         folder = options.folder or (here if is_a_copy else here / "audionnx-course")
         copy_course(folder)
     command = [

@@ -3,12 +3,10 @@
 from collections.abc import Iterator, Mapping
 
 import numpy as np
-import onnx
 
 from audionnx.core.errors import InputError, ModelFileError
 from audionnx.core.inputs import plausible_feeds
 from audionnx.core.model import ModelLike, as_model
-from audionnx.core.nodes import all_nodes, operator
 from audionnx.core.report import shape_text
 from audionnx.core.runtimes import Options, check_runtime
 from audionnx.core.session import Session, attempt
@@ -84,9 +82,9 @@ def diagnose(
             blank = Case(proto, {}, runtime, options or {}, timeout, tracer, player=player)
             found = _diagnose(blank, feeds, state)
         is_baked = found.kind == "baked_size" or (found.stage == "feed" and found.nearest_length)
-        if is_baked and _is_dynamo_recurrent(proto):
-            hint = "PyTorch keeps an LSTM's or a GRU's length dynamic only with dynamo=False."
-            found = found.but(fix=f"{found.fix} {hint}", notebook="06_stream_a_gru_denoiser")
+        if is_baked and proto.producer_name == "pytorch":
+            hint = "From PyTorch, `audionnx.export` keeps lengths dynamic, and checks the file."
+            found = found.but(fix=f"{found.fix} {hint}")
     notebook = found.notebook or NOTEBOOKS.get(found.kind)
     return found.but(runtime=runtime, notebook=notebook and f"{notebook}.ipynb")
 
@@ -95,11 +93,6 @@ def _bad_file(error: Exception) -> Diagnosis:
     if isinstance(error, ModelFileError):
         return Diagnosis("bad_file", error.problem, error.advice, error.tensor, stage="file")
     return Diagnosis("bad_file", str(error), "Give the path of an .onnx file.", stage="file")
-
-
-def _is_dynamo_recurrent(model: onnx.ModelProto) -> bool:
-    is_dynamo = model.producer_name == "pytorch" and model.ir_version >= 10
-    return is_dynamo and any(operator(node) in ("GRU", "LSTM") for node in all_nodes(model))
 
 
 def _diagnose(blank: Case, feeds: ManyFeeds | None, state: Mapping[str, str] | None) -> Diagnosis:

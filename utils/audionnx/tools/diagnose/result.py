@@ -15,7 +15,7 @@ _KINDS_BY_NOTEBOOK = {
     "02_load_and_inspect": "bad_file version wrong_feed",
     "04_set_input_shapes": "needs_facts",
     "05_stream_an_lstm": "wrong_state",
-    "06_stream_a_gru_denoiser": "baked_size training_mode",
+    "03_export_your_own_pytorch_model": "baked_size training_mode",
     "11_compare_runtimes": "undecided",
     "09_errors_while_loading": "invalid_graph missing_operator type_clash stale_shapes "
     "if_ranks refused crash killed hang optimiser wrong_result",
