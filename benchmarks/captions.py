@@ -59,18 +59,19 @@ def processor_seconds(*contenders: Callable[[], object]) -> np.ndarray:
 def accuracy() -> None:
     bounds = [(sentence["start"], sentence["end"]) for sentence in SENTENCES]
     joins = np.cumsum([0, *map(len, CLIPS)])
-    noise = np.random.default_rng(0).normal(0, np.concatenate(CLIPS).std(), len(SPEECH))
+    level = np.concatenate(CLIPS).std() / 10 ** (15 / 20)
+    noises = np.random.default_rng(0).normal(0, level, (10, len(SPEECH)))
     recordings = {
-        "as it is": (SPEECH, bounds),
-        "20 dB quieter": (SPEECH / 10, bounds),
-        "white noise at 15 dB SNR": (np.float32(SPEECH + noise / 10**0.75), bounds),
-        "no silence between sentences": (np.concatenate(CLIPS), np.c_[joins[:-1], joins[1:]]),
+        "as it is": ([SPEECH], bounds),
+        "20 dB quieter": ([SPEECH / 10], bounds),
+        "no silence between sentences": ([np.concatenate(CLIPS)], np.c_[joins[:-1], joins[1:]]),
+        "white noise at 15 dB SNR, mean of ten": (np.float32(SPEECH + noises), bounds),
     }
     rows = []
-    for name, (audio, cuts) in recordings.items():
-        known = word_errors(recognise(audio[start:end]) for start, end in cuts)
-        ours = word_errors(said.text for said in captions_of(np.array_split(audio, 1000)))
-        rows.append([name, f"{known:.1%}", f"{ours:.1%}"])
+    for name, (takes, cuts) in recordings.items():
+        known = [word_errors(recognise(take[start:end]) for start, end in cuts) for take in takes]
+        ours = [word_errors(said.text for said in captions_of([take])) for take in takes]
+        rows.append([name, f"{np.mean(known):.1%}", f"{np.mean(ours):.1%}"])
     print(Table(["word error rate", "cut at the known boundaries", "captions.py"], rows).text())
 
 

@@ -214,7 +214,8 @@ def test_a_virtual_microphone_gives_the_captions_of_the_file(
 
 def test_no_microphone_says_what_to_do(alsa):
     words = [sys.executable, PROGRAM]
-    done = subprocess.run(words, env=alsa("pcm { }"), capture_output=True, text=True, timeout=60)
+    env = alsa("pcm.!default { type hw; card 31 }")  # a card that is not there
+    done = subprocess.run(words, env=env, capture_output=True, text=True, timeout=60)
     assert done.returncode == 1 and "--device" in done.stderr and "Traceback" not in done.stderr
 
 
