@@ -1,4 +1,4 @@
-"""Clear stale shapes, and find the optimiser that stops a model from loading."""
+"""Clear outdated shapes, and find the optimiser that stops a model from loading."""
 
 import subprocess
 import sys
