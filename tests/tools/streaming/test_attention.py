@@ -46,6 +46,10 @@ def streamed(stream, x, **settings):
 BOUNDED = {  # each model, and the delay that it needs
     "band": (layer(BAND + "seen = Identity(band)"), 0),
     "both sides": (layer("far = Abs(d) seen = LessOrEqual(far, n2)"), 2),
+    "with the diagonal": (
+        layer("a = Equal(d, n2) e = EyeLike(d) b = Equal(e, n1) seen = Or(a, b)"),
+        0,
+    ),
     "wide": (layer(CAUSAL + "near = Less(d, n300) seen = And(past, near)"), 0),
     "blocks": (layer(BLOCKS + "b = LessOrEqual(back, n2) seen = And(a, b)"), 0),
     "blocks with a clamped start": (
@@ -137,12 +141,18 @@ def test_unbounded_attention_is_refused_at_its_node(name):
         ax.make_streaming(UNBOUNDED[name], 4)
     assert refusal.value.node == "here"
     assert str(refusal.value).count("Cannot stream") == 1
+    assert "cannot be followed" not in str(refusal.value)
 
 
 def test_a_band_that_follows_the_length_is_refused():
     mask = CAUSAL + "w = Div(n, n2) [width] near = Less(d, w) seen = And(past, near)"
     with pytest.raises(ax.NotStreamable, match="'width' makes attention depend on"):
         ax.make_streaming(layer(mask), 4)
+
+
+def test_a_mask_that_cannot_be_followed_names_the_node_in_the_way():
+    with pytest.raises(ax.NotStreamable, match="cannot be followed through 'square'"):
+        ax.make_streaming(layer("[square] far = Pow(d, n2) seen = Less(far, n8)"), 4)
 
 
 def test_a_chunk_must_hold_whole_blocks():

@@ -27,7 +27,7 @@ from audionnx.graph.edit import forget_shapes, inlined, serialised
 from audionnx.verify.agreement import column, distances, same_layout
 from audionnx.verify.reference import CAREFUL, Implementation, as_reference
 
-DRAWS = (0, 2, 8)  # runs with errors; the later ones are made only if a result seems too far off
+DRAWS = (0, 1, 2, 8)  # runs with errors; later ones are made only if a result seems too far off
 
 
 class Rounding:

@@ -50,7 +50,7 @@ WIDEST = 4096  # steps that a mask may reach, each way
 _PRODUCTS = ("Einsum", "Gemm", "MatMul")
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _SPREADS = ("ConstantOfShape", "Expand", "Tile")
-_BROADCASTS = {*ELEMENTWISE, *_SPREADS, "GatherElements", "Softmax", "Trilu"}
+_BROADCASTS = {*ELEMENTWISE, *_SPREADS, "EyeLike", "GatherElements", "Softmax", "Trilu"}
 _NO_RULE = "changes a table of every step against every other in a way for which there is no rule"
 _PLAIN = (
     "Between q @ k and the values, use a mask, a bias by distance and a Softmax. For relative "
@@ -163,7 +163,10 @@ def _common_length(line: Timeline, node: ir.Node, given: Sequence[Any]) -> np.nd
 def _stand_in(line: Timeline, known: Any) -> Any:
     if isinstance(known, Signal):
         shape = [1 if varies(size) else size for size in offline_shape(known)]
-        return line.build.input(shape, dtype_of(known.value))
+        value = line.build.input(shape, dtype_of(known.value))
+        if known.value in line.build.fed:
+            line.build.fed.add(value)
+        return value
     return known.value if isinstance(known, Pairs) else known
 
 
@@ -235,16 +238,17 @@ def _reach(line: Timeline, weights: Any, steps: int) -> tuple[np.ndarray, np.nda
         return np.any(np.broadcast_arrays(*((b.least != 0) | (b.most != 0) for b in found)), 0)
 
     reaches, none = 2 ** np.arange(WIDEST.bit_length()) + 1, np.zeros(WIDEST.bit_length(), int)
-    past, future = (
-        np.broadcast_to(
-            is_seen(Bounds(line, queries, keys, 1, rough=True, apart=True)), reaches.shape
-        )
+    far = [
+        Bounds(line, queries, keys, 1, rough=True, apart=True)
         for queries, keys in ((reaches, none), (none, reaches))
-    )
+    ]
+    past, future = (np.broadcast_to(is_seen(bounds), reaches.shape) for bounds in far)
     blamed = next((k.node for k, _ in pairs if k.node.op_type in _PRODUCTS), None)
     if past[-1] or future[-1]:
         problem = "sets every step against every other, as full attention does"
-        if not (past[-1] and future[-1]):
+        if opaque := far[0].opaque:
+            problem = f"is attention whose reach cannot be followed through {node_name(opaque)!r}"
+        elif not (past[-1] and future[-1]):
             side = "earlier" if past[-1] else "later"
             problem = f"is attention that may reach {side} steps more than {WIDEST:,} away"
         raise Blocked(problem, ATTENTION, blamed)

@@ -104,6 +104,7 @@ class Bounds:
         self._line, self._rough = line, rough
         self._found: dict[object, Bound] = {}
         self.period = 1  # strides after which every rounding repeats
+        self.opaque: ir.Node | None = None  # the first node on positions that has no rule here
         self.reads_data = False  # whether any input counts, other than through scores
 
     def of(self, known: Any, roles: tuple[str, ...]) -> Bound:
@@ -115,7 +116,11 @@ class Bounds:
 
     def _anything(self, known: Any) -> Bound:
         value = getattr(known, "value", known)
-        self.reads_data |= value in self._line.build.fed
+        if value in self._line.build.fed:
+            self.reads_data = True
+        elif isinstance(known, Pairs) or known in self._line.origins:
+            node = known.node if isinstance(known, Pairs) else self._line.origins[known][0]
+            self.opaque = self.opaque or node
         is_bool = isinstance(value, ir.Value) and dtype_of(value).kind == "b"
         return between(0, 1) if is_bool else between(-np.inf, np.inf)
 
@@ -156,8 +161,11 @@ class Bounds:
         if kind == "Range":
             position = self._queries if roles == (QUERY,) else self._keys
             return Bound(position, position).times(rest[1]).plus(x)
-        if kind == "Trilu":
+        if kind in ("EyeLike", "Trilu"):
             distance = (self._keys - self._queries) * (1 if roles[0] == QUERY else -1)
+            if kind == "EyeLike":
+                k = attribute(node, "k", 0)
+                return _zero(_gap(Bound(distance, distance), between(k, k)))
             beyond = Bound(distance, distance).plus(-([*rest, None][0] or ZERO))
             outside = _negative(beyond if attribute(node, "upper", 1) else -beyond)
             return _where(outside, ZERO, x)
@@ -238,7 +246,8 @@ def _clip(x: Bound, low: Bound | None = None, high: Bound | None = None) -> Boun
 
 
 _ARITHMETIC: dict[str, Any] = {
-    **dict.fromkeys(["Cast", "Ceil", "Div", "Floor", "Mod", "Range", "Softmax", "Trilu"]),
+    **dict.fromkeys(["Cast", "Ceil", "Div", "Floor", "Mod", "Range", "Softmax"]),
+    **dict.fromkeys(["EyeLike", "Trilu"]),
     **dict.fromkeys(["Cos", "Sigmoid", "Sin", "Tanh"], lambda x: between(-1, 1)),
     **dict.fromkeys(["And", "Min"], lambda *given: functools.reduce(Bound.minimum, given)),
     **dict.fromkeys(["Max", "Or"], lambda *given: functools.reduce(Bound.maximum, given)),

@@ -135,10 +135,11 @@ class ChunkBuilder(Builder):
             initializers=weights,  # type: ignore[arg-type]
             name="streaming",
         )
+        written = ir.serde.serialize_graph(graph)  # type: ignore[arg-type]
         opsets = [onnx.helper.make_opsetid("", self.opset)]
         model = editable(
             onnx.helper.make_model_gen_version(
-                ir.serde.serialize_graph(graph), opset_imports=opsets, producer_name="audionnx"
+                written, opset_imports=opsets, producer_name="audionnx"
             )
         )
         model.graph.sort()  # a first state is written after its readers

@@ -17,6 +17,7 @@ from audionnx.tools.streaming.signals import (
     ATTENTION,
     FIXED_LENGTH,
     NEEDS_THE_LENGTH,
+    POSITIONS,
     STATISTICS,
     Blocked,
     Pairs,
@@ -72,7 +73,7 @@ def elementwise(line: Timeline, node: ir.Node, *given: Any) -> list[Signal]:
     if node.op_type == "Clip" and are_indices and any(isinstance(k, Sizes) for k in operands):
         raise Blocked(
             "limits indices to the recording's length, as torch.export does to interpolate",
-            "Export with dynamo=False, which writes a Resize.",
+            "Export with dynamo=False, which writes a Resize. In a mask, leave the limit out.",
         )
     for shape in (offline_shape(known) for known in operands if isinstance(known, ir.Value)):
         if len(shape) >= -from_end and shape[from_end] != 1:
@@ -135,6 +136,13 @@ def product(line: Timeline, node: ir.Node, *given: Any) -> list[Signal]:
             if not is_time and offline_shape(known)[axis] != 1:
                 raise Blocked(TIME_AS_CHANNELS, FIXED_LENGTH)
     return apply(line, node, given, result.index(letter))
+
+
+def rotary(line: Timeline, node: ir.Node, source: Any, cos: Any, *rest: Any) -> list[Signal]:
+    """RotaryEmbedding, if it is given the angles of each step."""
+    if not isinstance(cos, Signal):
+        raise Blocked("looks up each step's position in a table, which ends", POSITIONS)
+    return apply(line, node, [source, cos, *rest], source.axis)
 
 
 def transpose(line: Timeline, node: ir.Node, source: Signal) -> Signal:

@@ -63,6 +63,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "Pad": cutting.pad,
     "Range": indexing.count_steps,
     "Resize": windows.resize,
+    "RotaryEmbedding": framewise.rotary,
     "ScatterElements": indexing.by_element,
     "ScatterND": indexing.scatter_nd,
     "Slice": cutting.take_slice,
@@ -77,6 +78,7 @@ _MAKE_TIME = {"ConstantOfShape", "Expand", "Range", "Tile"}
 _TIME_IN_ANY_INPUT = (
     framewise.elementwise,
     framewise.product,
+    framewise.rotary,
     cutting.concat,
     indexing.gather,
     indexing.gather_nd,
