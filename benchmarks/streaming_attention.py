@@ -21,7 +21,7 @@ import audionnx as ax
 from audionnx.core.report import Table
 
 LAYERS, WIDTH, HEADS, FRAMES_A_MINUTE = 4, 256, 4, 6000
-TURN = 25  # the sliding window is timed once in so many calls
+TURN = 75  # the sliding window is timed once in so many calls
 
 
 class Layer(nn.Module):
@@ -71,7 +71,8 @@ def main() -> int:
     parser.add_argument("--minutes", type=int, default=10)
     options = parser.parse_args()
     model, chunk, random = exported(options.band), options.chunk, np.random.default_rng(0)
-    stream = ax.make_streaming(model, chunk).stream()
+    result = ax.make_streaming(model, chunk)
+    stream, fresh = result.stream(), result.stream()
     offline = ax.Session(model, "onnxruntime", {"threads": 1}, in_process=True)
     window = np.zeros(
         (1, LAYERS * (options.band - 1) + chunk, WIDTH), "f"
@@ -93,10 +94,11 @@ def main() -> int:
         rows.append([minute, *(f"{n:.2f}" for n in (*costs, savings[-1])), f"{min(snrs):.0f}"])
     print(f"{chunk} frames a call, or a window of {window.shape[1]}. ONNX Runtime, one thread.")
     print(Table(["minute", "caches ms", "window ms", "cheaper", "SNR dB"], rows).text())
-    # The window's cost cannot grow, so it cancels any change in the machine's speed.
-    growth = savings[0] / savings[-1]
+    # Taking turns cancels any change in the machine's speed.
+    turns = [[timed(each.push, piece)[0] for each in (stream, fresh)] for _ in range(200)]
+    growth = np.median([old / new for old, new in turns])
     print(f"Caches are {np.median(savings):.1f} times cheaper.")
-    print(f"A call in the last minute costs {growth:.2f} of one in the first.")
+    print(f"At the end, a call costs {growth:.2f} of one to a new stream.")
     return 0 if min(savings) >= 3 and growth < 1.25 else 1
 
 
