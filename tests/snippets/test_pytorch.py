@@ -121,3 +121,27 @@ def test_cached_decoding_gives_the_tokens_of_no_cache(encode, speech):
     feeds |= {"input_ids": np.int64([prompt + found]), "encoder_hidden_states": hidden}
     (logits,) = session.run(["logits"], feeds | {"use_cache_branch": np.array([False])})
     assert len(found) > 5 and logits[0, 3:].argmax(axis=1).tolist() == [*found, end]
+
+
+def test_check_export_passes_a_right_file_and_names_the_input_that_shows_a_wrong_one(tmp_path):
+    class Net(torch.nn.Module):
+        def __init__(self, finish):
+            super().__init__()
+            self.rnn, self.finish = torch.nn.GRU(2, 3), finish
+
+        def forward(self, x):
+            y, state = self.rnn(x)
+            return self.finish(x, y), state
+
+    def check(finish):
+        module, path = Net(finish), str(tmp_path / "model.onnx")
+        axes = {"input_names": ["x"], "dynamic_axes": {"x": {0: "steps"}}}
+        torch.onnx.export(module, (torch.ones(21, 1, 2),), path, dynamo=False, **axes)
+        check_export = snippet("check_export").check_export
+        return check_export(module, path, lambda n: (torch.randn(n, 1, 2),), 21, hop=100)
+
+    assert check(lambda x, y: y) > 100
+    with pytest.raises(ValueError, match="length 100 "):
+        check(lambda x, y: y if x.shape[0] % 100 else -y)
+    with pytest.raises(ValueError, match="gain 0"):
+        check(lambda x, y: y if x.any() else -y)

@@ -197,6 +197,7 @@ def after_many_calls(self, x):
         (in_pieces, "range(0"),
         (through_numpy, "x.numpy()"),
         (after_many_calls, "self.calls > 1000"),
+        (lambda _, x: x + int(x.numpy().max() > 1e9), "x.numpy()"),
         (lambda _, x: x + 1e-3 * torch.randn_like(x), "noise"),
         (lambda _, x: x * math.nan, "NaN"),
         (lambda _, x: x[:, :0], "empty"),

@@ -4,6 +4,7 @@ import io
 import re
 import traceback
 from collections.abc import Callable, Sequence
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
@@ -15,7 +16,7 @@ from audionnx.core.marks import mark_state
 from audionnx.core.nodes import all_nodes, graphs, reads
 from audionnx.tools.export.branches import Trace, joined, needed
 from audionnx.tools.export.child import Failed
-from audionnx.tools.export.patches import WORDS, Patches, gru_cell
+from audionnx.tools.export.patches import WORDS, Patches, convolved, gru_cell, lfilter_as
 from audionnx.tools.export.runner import Runner, zeros
 from audionnx.tools.export.subject import Subject
 from audionnx.tools.export.survey import Probe, Survey
@@ -58,19 +59,22 @@ class Exporter:
             ),
         )
 
-    def trace(self, patched: bool = False, probe: Probe | None = None) -> Written:
+    def trace(
+        self,
+        patched: bool = False,
+        probe: Probe | None = None,
+        conditions: Sequence[tuple[Site, int]] = (),
+    ) -> Written:
         feeds = self.example
         if probe:
             feeds = {name: probe.trial.calls[0][name] for name in self.subject.slots}
-        runner, kept, conditions = self.runner, tuple(self.survey.kept), self.runner.conditions
+        runner, kept = self.runner, tuple(self.survey.kept)
         if kept:  # a first run finds the files in which int and float have to change
             runner.watch, runner.patches, runner.conditions = Watch(()), None, []
-            runner.traced(feeds)
-        runner.watch, runner.patches, runner.conditions = (
-            Watch(kept),
-            Patches() if patched else None,
-            conditions,
-        )
+            with lfilter_as(convolved):
+                runner.traced(feeds)
+        runner.watch, runner.conditions = Watch(kept), list(conditions)
+        runner.patches = Patches() if patched else None
         target = runner.traced(feeds) if runner.has_scripts else runner
         model = self._by_torchscript(target, runner.inputs(feeds))
         used = runner.patches.used if runner.patches else set()
@@ -90,14 +94,12 @@ class Exporter:
             forks = sorted(
                 {fork(path, other.record.path) for other in probes if other is not probe}
             )
-            self.runner.conditions = forks
-            model, words = self.trace(patched=True, probe=probe)
-            assert self.runner.watch
-            if self.runner.watch.record.path != path:
-                raise Failed("Its branches went another way during the export.")
+            met = [site for site, _ in path]
+            visits = [(met[index], met[:index].count(met[index])) for index in forks]
+            model, words = self.trace(True, probe, visits)
             traces.append(Trace(model, [path[index][1] for index in forks], len(self.outputs)))
             applied += words
-            sites += [path[index][0] for index in forks]
+            sites += [site for site, _ in visits]
         applied += [
             f"A trace keeps one side of a branch, so the one in {site} became an If."
             for site in sites
@@ -176,7 +178,8 @@ class Exporter:
         for one in graphs(model):
             one.ClearField("value_info")
         # These hold stack traces, with the paths of this machine.
-        for part in (model, *graphs(model), *all_nodes(model), *graph.initializer):
+        parts: list[Any] = [model, *graphs(model), *all_nodes(model), *graph.initializer]
+        for part in parts:
             part.ClearField("metadata_props")
             part.ClearField("doc_string")
         mark_state(model, state)

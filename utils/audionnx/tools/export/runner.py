@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 from audionnx.core.signature import Arrays
 from audionnx.tools.export.patches import Patches
 from audionnx.tools.export.subject import Subject, plain_name
-from audionnx.tools.export.watch import Watch, mark
+from audionnx.tools.export.watch import Site, Watch, mark
 
 Place = tuple[str, str]  # the path of a dict of attributes, and a key in it
 _BOOKKEEPING = {*vars(torch.nn.Module()), "_flat_weights", "_flat_weight_refs"}
@@ -39,7 +39,7 @@ class Runner(torch.nn.Module):
         self.outputs: list[str] = []
         self.watch: Watch | None = None
         self.patches: Patches | None = None
-        self.conditions: list[int] = []  # the branches whose conditions are outputs too
+        self.conditions: list[tuple[Site, int]] = []  # these visits to branches are outputs too
         self.has_scripts = any(isinstance(m, torch.jit.ScriptModule) for m in self.modules())
         self.eval()
         for parameter in self.parameters():
@@ -95,18 +95,17 @@ class Runner(torch.nn.Module):
             runs.append({name: value.numpy(force=True).copy() for name, value in outputs.items()})
         return runs
 
-    def find_state(self, one: Arrays, other: Arrays) -> list[State]:
-        """The attributes that carry something from call to call. A mere cache is left out."""
+    def find_state(self, one: Arrays, other: Arrays) -> dict[Place, State | None]:
+        """The attributes that carry something from call to call. None if one cannot be tensors."""
         runs, held = [], []
         for calls in ([one], [other], [other, one], [other, one, one]):
             runs.append(self.play(calls)[-1])
             held.append(_copied(self._held()))
         remembers = not (same(runs[0], runs[2]) and same(runs[0], runs[3]))
-        # A counter, or a long delay, may not have reached the outputs yet.
+        # If no output changed, a cache is no state. A counter is, since it may matter later.
         first, *later = held if remembers else held[2:]
         changing = [p for p in first if not all(same(first[p], then.get(p)) for then in later)]
-        found = (self._as_state(place, [then.get(place) for then in held]) for place in changing)
-        return [state for state in found if state]
+        return {p: self._as_state(p, [then.get(p) for then in held]) for p in changing}
 
     def _as_state(self, place: Place, seen: list[Any]) -> State | None:
         rows, layouts = zip(*map(pytree.tree_flatten, seen), strict=True)
@@ -144,7 +143,8 @@ class Runner(torch.nn.Module):
         patches = self.patches.applied() if self.patches else contextlib.nullcontext()
         with patches, self.watch.watching():
             results = self._call(mark(inputs))
-        return *results, *(self.watch.conditions[index].bool() for index in self.conditions)
+        met = self.watch.conditions
+        return *results, *(met[site][visit].bool() for site, visit in self.conditions)
 
     def _call(self, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         count, before = len(self.subject.slots), self._held()

@@ -84,7 +84,7 @@ def _routes(subject: Subject, found: Survey) -> Iterator[tuple[str, Callable[[Ex
 def _judge(model: onnx.ModelProto, found: Survey, timeout: float) -> tuple[Verdict, int]:
     """The verdict, and how many probes the file got through."""
     matches: list[tuple[Probe, Verdict]] = []
-    notes = {}
+    notes: dict[tuple[str, str], str] = {}
     session, rounding = Session(model, options=OPTIMISED, timeout=timeout), Rounding(model, timeout)
     with session, contextlib.closing(rounding):
         for passed, probe in enumerate(found.probes):

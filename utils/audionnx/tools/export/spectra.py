@@ -211,7 +211,7 @@ def stft(
 
 
 def istft(
-    input: Pair,
+    input: Any,
     n_fft: int,
     hop_length: int | None = None,
     win_length: int | None = None,

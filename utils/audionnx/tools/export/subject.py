@@ -110,7 +110,9 @@ def _tensors(value: Any, path: str) -> Iterator[tuple[str, Any]]:
 
 def _argument_names(module: torch.nn.Module, example: tuple[Any, ...]) -> list[str]:
     if isinstance(module, torch.jit.ScriptModule):
-        names = [argument.name for argument in module.forward.schema.arguments[1:]]
+        names = [
+            argument.name for argument in module._c._get_method("forward").schema.arguments[1:]
+        ]
     else:
         parameters = inspect.signature(module.forward).parameters.values()
         names = [one.name for one in parameters if one.kind <= one.POSITIONAL_OR_KEYWORD]

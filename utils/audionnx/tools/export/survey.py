@@ -10,6 +10,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -76,8 +77,15 @@ class _Surveyor:
             raise Unusable("It returns no tensor.")
         repeats = same(outputs, runner.play(examples[-1:])[0])
         runner.outputs, calls = list(outputs), self._calls()
-        runner.state = runner.find_state(calls[0], calls[1])
+        changing = runner.find_state(calls[0], calls[1])
+        runner.state = [state for state in changing.values() if state]
         self.found = found = Survey(runner.outputs, list(runner.state), repeats)
+        found.doubts += [
+            f"The attribute {key!r} changes between calls, and is not a fixed set of tensors. "
+            "Keep it in one tensor, or stop storing it."
+            for (_, key), state in changing.items()
+            if not state
+        ]
         self._choose_how_to_watch()
 
         for number, example in sorted(enumerate(examples, 1), key=lambda one: _values(one[1])):
@@ -94,8 +102,9 @@ class _Surveyor:
         for probe in itertools.islice(found.paths, MOST_PATHS):  # the list grows meanwhile
             self._vary(probe)
         records = [probe.record for probe in found.probes]
-        found.kept = _varying(record.kept for record in records)
-        found.lost = _varying(record.lost for record in records)
+        on_values = {site for record in records for site in record.on_values}
+        found.kept = _varying((record.kept for record in records), on_values)
+        found.lost = _varying((record.lost for record in records), on_values)
         found.doubts += self._doubts()
         found.paths = [self._most_ordinary(probe) for probe in found.paths]
         return found
@@ -154,7 +163,7 @@ class _Surveyor:
             record = Record() if is_straight else self._trace(calls[0])
         except Exception as error:
             record = Record()
-            if not self.found.doubts:
+            if not any(probe.record == record for probe in self.found.probes):  # say it once
                 self.found.doubts.append(
                     f"Its branches are unknown: tracing it gives {error!r:.200}."
                 )
@@ -176,11 +185,11 @@ class _Surveyor:
         if probe.record.on_values:
             for gain in (-1, 1e-6, 1e-4, 1e-2, 0.1, 10, 100, 32768):
                 self._try(
-                    LEVELS, f"noise times {gain:g}", self._signal(noise, lambda x, g=gain: g * x)
+                    LEVELS, f"noise times {gain:g}", self._signal(noise, partial(np.multiply, gain))
                 )
             for level in (-1, 1):
                 self._try(
-                    LEVELS, f"noise plus {level}", self._signal(noise, lambda x, c=level: x + c)
+                    LEVELS, f"noise plus {level}", self._signal(noise, partial(np.add, level))
                 )
         for axes in self.subject.axes:
             length = _size(feeds, axes)
@@ -300,12 +309,15 @@ class _Surveyor:
             tried = {_size(probe.trial.calls[0], axes) for probe in found.probes}
             if tried == {_size(example, axes) for example in self.subject.examples}:
                 yield f"PyTorch took no other size on axis {axes[0][1]} of {axes[0][0]!r}."
-        sides, met = defaultdict(set), {}
+        sides = defaultdict(set)
+        met: dict[Site, Probe] = {}
+        # Only first calls are watched, so a branch on the size of a growing state may tip later.
+        grows = any(axes for state in found.state for axes in state.growing.values())
         for probe in found.paths:
             for site, taken in probe.record.path:
                 sides[site].add(taken)
                 is_far = probe.record.compared_at.get(site) in self.out_of_reach
-                if is_far or site in probe.record.on_values:
+                if is_far or grows or site in probe.record.on_values:
                     met.setdefault(site, probe)
         for site, probe in met.items():
             if len(sides[site]) == 1 and not self._only_raises(site, probe):
@@ -317,19 +329,18 @@ class _Surveyor:
             self._trace(self._feeds(probe), flip=site)
         except Exception as error:
             last = traceback.extract_tb(error.__traceback__)[-1]
-            return last.filename == site.file and (last.line or "raise").startswith(
-                ("raise", "assert")
-            )
+            statement = last.line or "raise"  # code typed at a prompt has no source
+            return last.filename == site.file and statement.startswith(("raise", "assert"))
         return False
 
 
-def _varying(records: Iterable[dict[Site, list[int]]]) -> list[Site]:
+def _varying(records: Iterable[dict[Site, list[int]]], on_values: set[Site]) -> list[Site]:
     """The sites whose numbers depend on the input."""
     seen = defaultdict(set)
     for record in records:
         for site, digests in record.items():
             seen[site].add(frozenset(digests))
-    return [site for site, kinds in seen.items() if len(kinds) > 1]
+    return [site for site, kinds in seen.items() if len(kinds) > 1 or site in on_values]
 
 
 def _size(feeds: Arrays, axes: list[Axis]) -> int:

@@ -20,6 +20,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -86,7 +87,7 @@ class Watch(TorchFunctionMode):
     def __init__(self, keep: Container[Site] | None, flip: Site | None = None) -> None:
         super().__init__()
         self.keep, self.flip, self.record = keep, flip, Record()
-        self.conditions: list[torch.Tensor] = []
+        self.conditions: dict[Site, list[torch.Tensor]] = {}
         self.operations: dict[str, Site] = {}  # where each was first called
         self._visits = Counter[Site]()
 
@@ -103,6 +104,8 @@ class Watch(TorchFunctionMode):
             return mark(args[0].reshape(()), of_values)
         if site and name in _EXITS and func not in (torch.Tensor.int, torch.Tensor.float):
             self.record.lost.setdefault(site, []).append(_digest(args[0]))
+            if of_values:
+                self.record.on_values.add(site)
         if site and name in ("split", "split_with_sizes") and isinstance(args[1], int):
             axis = args[2] if len(args) > 2 else kwargs.get("dim", 0)
             self._note(site, "div", (args[0].shape[axis], args[1]))
@@ -126,7 +129,7 @@ class Watch(TorchFunctionMode):
     def _branch(self, site: Site, condition: Any) -> bool:
         taken = bool(condition) != (site == self.flip)
         self.record.path.append((site, taken))
-        self.conditions.append(condition)
+        self.conditions.setdefault(site, []).append(condition)
         if hasattr(condition, "of_values"):
             self.record.on_values.add(site)
         if hasattr(condition, "compared_at"):
@@ -141,9 +144,10 @@ class Watch(TorchFunctionMode):
         if not site or not torch.is_tensor(value) or not (self.keep is None or site in self.keep):
             return False
         with torch._C.DisableTorchFunction():
-            self.record.kept.setdefault(site, []).append(
-                len(value) if as_length else _digest(value)
-            )
+            digest = len(value) if as_length else _digest(value)
+        self.record.kept.setdefault(site, []).append(digest)
+        if hasattr(value, "of_values") and not as_length:
+            self.record.on_values.add(site)
         return True
 
     @contextlib.contextmanager
@@ -162,6 +166,9 @@ class Watch(TorchFunctionMode):
         def to_float(x: Any) -> Any:
             return (x if x.is_floating_point() else x.double()).reshape(())
 
+        def of_float(name: str, x: Any) -> Any:
+            return getattr(to_float(x), name)()
+
         def whole(name: str, plain: Any) -> Any:
             def traced(x: Any) -> Any:
                 return getattr(x, name)().long() if x.is_floating_point() else x
@@ -176,12 +183,15 @@ class Watch(TorchFunctionMode):
         rounding = {"ceil": math.ceil, "floor": math.floor, "round": round}
         methods = {f"__{name}__": whole(name, plain) for name, plain in rounding.items()}
         functions = {
-            name: either(getattr(math, name), lambda x, name=name: getattr(to_float(x), name)())
+            name: either(getattr(math, name), functools.partial(of_float, name))
             for name in ("sqrt", "log", "log2", "log10", "exp")
         }
         with contextlib.ExitStack() as stack:
             stack.enter_context(patch.multiple(torch.Tensor, create=True, **methods))
             stack.enter_context(patch.multiple(math, **functions))
+            stack.enter_context(
+                patch.object(functional, "scaled_dot_product_attention", _attention)
+            )
             for namespace in _namespaces.values():
                 for name in shadows.keys() - namespace.keys():
                     namespace[name] = shadows[name]
@@ -207,6 +217,13 @@ class _Builtin:
 
     def __hash__(self) -> int:
         return hash(self.real)
+
+
+def _attention(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """`is_causal=length > 1` is a tensor while tracing, and the operation demands a bool."""
+    if "is_causal" in kwargs:
+        kwargs["is_causal"] = bool(kwargs["is_causal"])
+    return torch._C._nn.scaled_dot_product_attention(*args, **kwargs)
 
 
 def name_of(func: Any) -> str:
