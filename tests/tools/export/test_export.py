@@ -274,3 +274,12 @@ def test_without_pytorch_it_says_what_to_install():
     code = "import sys; sys.modules['torch'] = None; import audionnx as ax; ax.export(None, [])"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert 'pip install ".[export]"' in done.stderr
+
+
+def test_the_file_goes_straight_into_the_other_tools():
+    module = nn.Sequential(nn.ConstantPad1d((2, 0), 0), nn.Conv1d(4, 4, 3), nn.Tanh())
+    model = ax.export(module, [(noise(1, 4, 20),), (noise(1, 4, 33),)]).model
+    feeds = {"input": noise(1, 4, 50).numpy()}
+    assert ax.make_streaming(model, 4, 2).check.matches
+    assert ax.repair(model, "tract", feeds).verified
+    assert ax.shrink(model, "float16", feeds).check.matches
