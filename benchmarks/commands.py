@@ -17,13 +17,14 @@ import audionnx as ax
 ROOT = Path(__file__).resolve().parents[1]
 RELEASE_0_2 = "0362713"
 MAIN = "import sys; from audionnx.cli import main; sys.exit(main())"
-ROUNDS = 2
+ROUNDS = 3
 
 
 def seconds(checkout: Path, arguments: list[str]) -> float:
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
     with tempfile.TemporaryDirectory() as folder:
         env = os.environ | {"PYTHONPATH": str(checkout / "utils")}
+        env.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled once
         command = [sys.executable, "-c", MAIN, *arguments]
         done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
     assert done.returncode in (0, 1, 3) and not done.stderr, done.stderr
@@ -41,10 +42,14 @@ def main(commit: str = RELEASE_0_2) -> None:
         "repair, with a recording": [*repair, *audio.split()],
     }
     with tempfile.TemporaryDirectory() as old:
-        archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True, check=True)
+        archive = subprocess.run(
+            ["git", "archive", commit], cwd=ROOT, capture_output=True, check=True
+        )
         subprocess.run(["tar", "-x", "-C", old], input=archive.stdout, check=True)
         for name, arguments in commands.items():
-            pairs = [[seconds(Path(old), arguments), seconds(ROOT, arguments)] for _ in range(ROUNDS)]
+            pairs = [
+                [seconds(Path(old), arguments), seconds(ROOT, arguments)] for _ in range(ROUNDS)
+            ]
             then, now = map(min, zip(*pairs, strict=True))
             print(f"{name}: {then:.1f} s at {commit}, {now:.1f} s now, a ratio of {now / then:.2f}")
 

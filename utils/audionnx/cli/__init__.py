@@ -1,6 +1,7 @@
 """The `audionnx` command. Each subcommand is a module with `add_arguments` and `execute`."""
 
 import argparse
+import gc
 import importlib
 import pkgutil
 import sys
@@ -13,6 +14,7 @@ from audionnx.core.report import printable
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one subcommand and return its exit code: 2 if it could not be carried out."""
+    gc.set_threshold(100_000)  # a graph is many small objects, and few of them are garbage
     parser = argparse.ArgumentParser(prog="audionnx")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, title="commands")

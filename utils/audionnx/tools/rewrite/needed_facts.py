@@ -13,7 +13,7 @@ from audionnx.core.report import progress
 from audionnx.core.signature import Dimension, input_specs
 from audionnx.core.state import Trial
 from audionnx.graph.facts import fix_inputs
-from audionnx.tools.rewrite.plan import refused_if, rewritten
+from audionnx.tools.rewrite.plan import failing_nodes, rewritten
 from audionnx.tools.rewrite.result import Blocker, Rewritten
 from audionnx.verify.bisect import fewest
 from audionnx.verify.judge import Judge
@@ -59,7 +59,8 @@ def with_fewest_facts(
         return tried[frozenset(facts)]
 
     def is_as_good(facts: Sequence[Fact]) -> bool:
-        refused_ifs = {refused_if(earlier.result) or "" for earlier in tried.values()}
+        failing = [node for earlier in tried.values() for node in failing_nodes(earlier.result)]
+        refused_ifs = {node_name(node) for node in failing if node.op_type == "If"}
         return _rank(attempt(facts, refused_ifs)) >= _rank(best)
 
     facts = possible_facts(model, judge.trial)

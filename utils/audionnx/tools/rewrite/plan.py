@@ -11,7 +11,7 @@ import onnx
 
 from audionnx.core.marks import mark_source
 from audionnx.core.model import ModelLike, as_model, copy_of, fingerprint
-from audionnx.core.nodes import all_nodes, default_opset, node_name, operator
+from audionnx.core.nodes import all_nodes, bodies_of, default_opset, node_name, operator
 from audionnx.core.runtimes import check_runtime
 from audionnx.core.session import attempt
 from audionnx.core.state import ManyFeeds, Trial, as_trial
@@ -20,7 +20,7 @@ from audionnx.tools.rewrite.opsets.lowering import check_opset, lower
 from audionnx.tools.rewrite.result import Applied, Blocker, Rewritten
 from audionnx.tools.rewrite.rule import ORT, TRACT, Rule, rules_for, table
 from audionnx.tools.rewrite.rules.fourier.complex_pairs import is_leftover
-from audionnx.tools.rewrite.sweep import apply_rules, faults_in
+from audionnx.tools.rewrite.sweep import apply_rules, faults_in, with_types
 from audionnx.tools.rewrite.whole_model import clear_shapes, fold_constants, join_axes
 from audionnx.verify.agreement import Tolerance
 from audionnx.verify.judge import Judge
@@ -101,7 +101,8 @@ def rewritten(
         limit = failure and parse(failure.message).opset_limit
         if limit and limit.domain == "ai.onnx" and opset is None:
             return rewritten(model, target, judge, limit.newest)
-        if family == TRACT and refused_if(tried[-1]):
+        failing = failing_nodes(tried[-1])
+        if family == TRACT and failing and operator(failing[-1]) == "If":
             break  # only facts about the inputs decide an If
     # A rule must not break a model that the target ran rightly as it was.
     if judge and (untouched := checked(Rewritten(copy_of(model), [], []))).verified:
@@ -116,15 +117,12 @@ def _closeness(result: Rewritten) -> tuple[int, bool]:
     )
 
 
-def refused_if(result: Rewritten) -> str | None:
-    """The If at which the target failed, if the fault is in that node and not in its branches."""
+def failing_nodes(result: Rewritten) -> list[onnx.NodeProto]:
+    """The nodes that the target's error names: an If or a Loop before the nodes inside it."""
     if not result.check.failure:
-        return None
-    nodes, named = (
-        list(all_nodes(result.model)),
-        named_nodes(result.check.failure.message, result.model),
-    )
-    return node_name(nodes[named[-1]]) if named and operator(nodes[named[-1]]) == "If" else None
+        return []
+    nodes = list(all_nodes(result.model))
+    return [nodes[i] for i in named_nodes(result.check.failure.message, result.model)]
 
 
 def check(model: onnx.ModelProto, target: str, judge: Judge | None) -> Verdict:
@@ -154,6 +152,9 @@ def _versions(original: onnx.ModelProto, target: str, is_run: bool) -> Iterator[
     is_folded = target != ORT and "If" in map(operator, all_nodes(original))
     if is_folded:
         start = _then(start, fold_constants)
+        if target == TRACT and _has_if_of_two_ranks(start.model):
+            yield _then(start, clear_shapes)  # no rule helps: only facts about the inputs do
+            return
         if "If" in map(operator, all_nodes(start.model)):
             start = _then(start, *for_tract)
     with _editing(start):
@@ -186,6 +187,14 @@ def _versions(original: onnx.ModelProto, target: str, is_run: bool) -> Iterator[
     for base, rule in itertools.product([plain, version], last_rules):
         if rule.edit_model:
             yield _then(base, _sweep([rule]))
+
+
+def _has_if_of_two_ranks(model: onnx.ModelProto) -> bool:
+    if "If" not in map(operator, all_nodes(model)):
+        return False
+    ifs = [node for node in with_types(model).graph.all_nodes() if operator(node) == "If"]
+    pairs = [p for node in ifs for p in zip(*(b.outputs for b in bodies_of(node)), strict=False)]
+    return any(a.shape and b.shape and len(a.shape) != len(b.shape) for a, b in pairs)
 
 
 def _tensorflow_rules() -> list[Rule]:
@@ -249,7 +258,7 @@ def _report(result: Rewritten, original: onnx.ModelProto, target: str) -> Rewrit
     """What a rule passed over is a blocker only if the target fails, or may be silently wrong."""
     remaining, notes = [], [*result.check.notes, *result.notes]
     if result.check.verdict in ("fails", "differs", "undecided"):
-        remaining = [*result.remaining, _blocker(result.check, result.model)]
+        remaining = [*result.remaining, _blocker(result)]
     elif result.check.verdict == "not checked":
         remaining = result.remaining
     if not result.verified:
@@ -289,9 +298,8 @@ def _silent_risks(result: Rewritten, target: str) -> list[Blocker]:
     return risks.remaining
 
 
-def _blocker(check: Verdict, model: onnx.ModelProto) -> Blocker:
+def _blocker(result: Rewritten) -> Blocker:
     """The target's complaint, at the node that it names."""
-    nodes = list(all_nodes(model))
-    if check.failure and (named := named_nodes(check.failure.message, model)):
-        return Blocker(node_name(nodes[named[0]]), operator(nodes[named[0]]), check.detail)
-    return Blocker(None, None, check.detail)
+    if nodes := failing_nodes(result):
+        return Blocker(node_name(nodes[0]), operator(nodes[0]), result.check.detail)
+    return Blocker(None, None, result.check.detail)
