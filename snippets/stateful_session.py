@@ -8,27 +8,27 @@ import onnxruntime as ort
 
 
 class StatefulSession:
-    """Carries float32 state between calls. `wiring` is {input name: output name}.
+    """Carries float32 state between calls. `state_map` is {input name: output name}.
 
     For any other start, such as an empty attention cache or an int64 counter, set `state`.
     """
 
-    def __init__(self, model_path, wiring):
-        self.session, self.wiring = ort.InferenceSession(model_path), wiring
+    def __init__(self, model_path, state_map):
+        self.session, self.state_map = ort.InferenceSession(model_path), state_map
         self.shapes = {value.name: value.shape for value in self.session.get_inputs()}
         self.outputs = [value.name for value in self.session.get_outputs()]
-        if not (wiring.keys() <= self.shapes.keys() and set(wiring.values()) <= set(self.outputs)):
-            raise ValueError(f"Wire inputs {list(self.shapes)} to outputs {self.outputs}.")
+        if set(state_map) - set(self.shapes) or set(state_map.values()) - set(self.outputs):
+            raise ValueError(f"Map inputs {list(self.shapes)} to outputs {self.outputs}.")
         self.reset()
 
     def reset(self):
         self.state = {
             name: np.zeros([n if isinstance(n, int) else 1 for n in self.shapes[name]], np.float32)
-            for name in self.wiring
+            for name in self.state_map
         }
 
     def step(self, feeds):
         results = self.session.run(self.outputs, feeds | self.state)
         outputs = dict(zip(self.outputs, results, strict=True))
-        self.state = {name: outputs[source] for name, source in self.wiring.items()}
+        self.state = {name: outputs[source] for name, source in self.state_map.items()}
         return outputs
