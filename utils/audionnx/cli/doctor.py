@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--runtime",
         default="onnxruntime",
-        help="onnxruntime (the default), tract, openvino, or a release: onnxruntime==1.18.0",
+        help="onnxruntime (the default), tract, openvino, onnxruntime-web or onnxruntime==1.18.0",
     )
     parser.add_argument("--json", action="store_true", help="print the diagnosis as JSON")
     parser.add_argument(

@@ -17,7 +17,7 @@ from audionnx.core.report import print_anywhere
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="an .onnx file")
-    add("--runtime", required=True, help="onnxruntime, tract or openvino")
+    add("--runtime", required=True, help="onnxruntime, onnxruntime-web, tract or openvino")
     add("--opset", type=int, metavar="N", help="lower it to this opset, for an old runtime")
     add("--out", required=True, metavar="DIR", help="the folder to write; nothing is overwritten")
     add("--audio", metavar="FILE", help="a recording to check the model on")

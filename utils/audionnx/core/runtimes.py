@@ -13,8 +13,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from audionnx.core.errors import InputError, Stage, require
+from audionnx.core.seam import tool
 
 RUNTIMES = ("onnxruntime", "tract", "openvino")
+WEB = "onnxruntime-web"  # it needs Node.js, so it runs only where it is named
 RELEASE = re.compile(r"onnxruntime==(0|[1-9]\d{0,2})(\.(0|[1-9]\d{0,2})){2}", re.ASCII)
 LARGE_INPUT = 1 << 20  # in bytes. To copy a decoder's caches takes almost as long as its step.
 
@@ -178,6 +180,7 @@ ADAPTERS: dict[str, Callable[[Job, StageListener], Adapter]] = {
     "onnxruntime": OrtAdapter,
     "tract": TractAdapter,
     "openvino": OpenVinoAdapter,
+    WEB: lambda job, entering: tool("WebAdapter")(job, entering),
 }
 
 
@@ -194,3 +197,8 @@ def check_runtime(runtime: str) -> str:
             "or a release such as onnxruntime==1.18.0."
         )
     return runtime.partition("==")[0]
+
+
+def family_of(runtime: str) -> str:
+    """Whose code it runs. Two of one family share their faults, so neither confirms the other."""
+    return "onnxruntime" if runtime == WEB else check_runtime(runtime)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 _TOOLS = {
+    "WebAdapter": "audionnx.tools.ports.web",
     "fix_inputs": "audionnx.graph.facts",
     "halves_if_merged": "audionnx.graph.halves",
     "state_if_merged": "audionnx.graph.halves",

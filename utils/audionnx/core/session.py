@@ -14,7 +14,7 @@ import onnx
 from audionnx.core.errors import InputError, MissingExtraError, RuntimeFailure, Stage
 from audionnx.core.model import ModelLike, as_model
 from audionnx.core.nodes import INTEGER_WEIGHTS, POOLS, all_nodes, operator, stored_tensors
-from audionnx.core.runtimes import Adapter, Job, Options, check_runtime, open_adapter
+from audionnx.core.runtimes import Adapter, Job, Options, check_runtime, family_of, open_adapter
 from audionnx.core.signature import Arrays, Feeds, input_specs, model_feeds, output_specs
 from audionnx.core.state import Trial
 from audionnx.core.worker import Worker, idle_workers, timed_runs
@@ -246,7 +246,7 @@ def attempt(
 
 def may_have_known_faults(model: onnx.ModelProto, runtime: str) -> bool:
     """Whether the rule table has to be asked before `runtime` can be trusted with this model."""
-    if runtime != "onnxruntime":
+    if family_of(runtime) != "onnxruntime":
         return True
     return not DOUBTFUL_IN_ORT.isdisjoint(map(operator, all_nodes(model)))
 

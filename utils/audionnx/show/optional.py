@@ -5,7 +5,8 @@ import os
 from audionnx.core.assets import model_path
 from audionnx.core.errors import DownloadError, MissingExtraError, RuntimeFailure, require
 from audionnx.core.releases import install_release
-from audionnx.core.runtimes import RELEASE, RUNTIMES
+from audionnx.core.runtimes import RELEASE, RUNTIMES, WEB
+from audionnx.tools.ports.examples import install_node_port
 
 SKIPPED = "Part of this cell is skipped:"
 
@@ -29,6 +30,8 @@ def available(*names: str) -> bool:
         for name in names:
             if name in RUNTIMES:
                 require(name, name)
+            elif name == WEB:
+                install_node_port()
             elif RELEASE.fullmatch(name):
                 install_release(name)
             else:

@@ -9,7 +9,7 @@ import onnx
 
 from audionnx.core.errors import InputError
 from audionnx.core.nodes import all_nodes, node_name, operator
-from audionnx.core.runtimes import Options, check_runtime
+from audionnx.core.runtimes import Options, family_of
 from audionnx.core.session import TIMEOUT_SECONDS, Outcome, Session, Setup, attempt
 from audionnx.core.signature import input_specs, output_specs
 from audionnx.core.state import Trial
@@ -98,7 +98,7 @@ class Judge:
                 if also.matches and trial.label not in found.checked_on:
                     found = replace(found, checked_on=(*found.checked_on, trial.label))
 
-        is_the_reference = check_runtime(runtime) == "onnxruntime" and candidate == self.original
+        is_the_reference = family_of(runtime) == "onnxruntime" and candidate == self.original
         if not is_the_reference and (wrong := self._in_each_branch(quiet, setup)):
             return wrong
         found = replace(found, notes=(*found.notes, *self._length_note(candidate, others)))
@@ -142,7 +142,7 @@ class Judge:
     def prefer(self, setup: Setup, outcome: Outcome) -> None:
         """Make these runs the reference, unless they turn out to be the odd one out."""
         session = Session(self.quiet, setup.runtime, setup.options, timeout=self.timeout)
-        self._implementations.insert(0, Implementation(str(setup), session.family, session))
+        self._implementations.insert(0, Implementation(str(setup), family_of(setup.runtime), session))
         self._implementations[0].answers[self.trial] = outcome
 
     def other_trials(self, candidate: onnx.ModelProto) -> Iterator[Trial]:
@@ -182,7 +182,7 @@ class Judge:
         self, outcome: Outcome, setup: Setup, model: onnx.ModelProto, trial: Trial
     ) -> Verdict:
         check = self._check_of(trial)
-        got = Results(str(setup), check_runtime(setup.runtime), outcome.runs)
+        got = Results(str(setup), family_of(setup.runtime), outcome.runs)
         # Where ONNX Runtime cannot run the original, the candidate's rounding stands for it.
         stand_in = Rounding(model, self.timeout)
         check.roundings = (self._rounding, stand_in)
@@ -199,7 +199,7 @@ class Judge:
         self, found: Verdict, setup: Setup, model: onnx.ModelProto, trial: Trial
     ) -> Verdict | None:
         """ONNX Runtime gives up precision in two known places. Is it right without them?"""
-        if check_runtime(setup.runtime) != "onnxruntime" or (found.snr or 0) < SHORTCUT_SNR:
+        if family_of(setup.runtime) != "onnxruntime" or (found.snr or 0) < SHORTCUT_SNR:
             return None
         options, notes = dict(setup.options), []
         if exact := with_exact_transforms(model):

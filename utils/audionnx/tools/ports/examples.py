@@ -48,7 +48,10 @@ def install_node_port() -> Path:
     """
     npm = shutil.which("npm")
     if not npm or not shutil.which("node"):
-        raise DownloadError("Node.js and npm are not installed. Install Node.js 20 or later.")
+        raise DownloadError(
+            "onnxruntime-web needs Node.js 20 or later, with npm, and they are not on the PATH. "
+            "Install them from https://nodejs.org, and start again from a new terminal."
+        )
     sources = [example_path("node") / name for name in NODE_FILES]
     digest = hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
     target = cache_dir() / "node" / digest[:16]

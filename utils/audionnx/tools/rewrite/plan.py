@@ -12,7 +12,7 @@ import onnx
 from audionnx.core.marks import mark_source
 from audionnx.core.model import ModelLike, as_model, copy_of, fingerprint
 from audionnx.core.nodes import all_nodes, bodies_of, default_opset, node_name, operator
-from audionnx.core.runtimes import check_runtime
+from audionnx.core.runtimes import check_runtime, family_of
 from audionnx.core.session import attempt
 from audionnx.core.state import ManyFeeds, Trial, as_trial
 from audionnx.graph.edit import with_fed_defaults_required
@@ -80,7 +80,7 @@ def rewritten(
     model: onnx.ModelProto, target: str, judge: Judge | None, opset: int | None = None
 ) -> Rewritten:
     """The first version of `model` that passes in `target`, or else the one that came closest."""
-    family = check_runtime(target)
+    family = family_of(target)
     verdicts: dict[str, Verdict] = {}  # by fingerprint, since two versions may turn out equal
 
     def checked(version: Rewritten) -> Rewritten:

@@ -19,7 +19,7 @@ from typing import Any, Literal
 import onnx
 import onnx_ir as ir
 
-from audionnx.core.runtimes import RUNTIMES
+from audionnx.core.runtimes import RUNTIMES, family_of
 from audionnx.graph.builder import Builder
 
 EVERY = ORT, TRACT, OPENVINO = RUNTIMES
@@ -110,12 +110,12 @@ def table() -> dict[str, Rule]:
 
 
 def rules_for(runtime: str, stage: Stage) -> list[Rule]:
-    return [rule for rule in table().values() if runtime in getattr(rule, stage)]
+    return [rule for rule in table().values() if family_of(runtime) in getattr(rule, stage)]
 
 
 def faults_of(runtime: str) -> list[Fault]:
     table()
-    return [fault for fault in _FAULTS if fault.runtime == runtime]
+    return [fault for fault in _FAULTS if fault.runtime == family_of(runtime)]
 
 
 def _register(function: Callable[..., Any], **fields: Any) -> Rule:
