@@ -43,7 +43,10 @@ export class ModelStream {
     this.ort = ort;
     this.session = session;
     this.settings = settings;
-    const initial = Object.entries(settings.initial);
+    // The audio has no default: a misspelt name must be an error, and not a call on silence.
+    const initial = Object.entries(settings.initial).filter(
+      ([name]) => name !== settings.waveform?.input,
+    );
     this.initial = Object.fromEntries(initial.map(([name, plain]) => [name, toTensor(ort, plain)]));
     this.reset();
   }
@@ -65,7 +68,9 @@ export class ModelStream {
       const all = { ...this.initial, ...recording.state, ...feeds };
       const outputs = await this.session.run(all);
       const pairs = Object.entries(this.settings.state);
-      recording.state = Object.fromEntries(pairs.map(([input, output]) => [input, outputs[output]]));
+      recording.state = Object.fromEntries(
+        pairs.map(([input, output]) => [input, outputs[output]]),
+      );
       return outputs;
     });
   }
@@ -140,7 +145,8 @@ export class ModelStream {
   #waveform() {
     const { waveform, unknown } = this.settings;
     if (!waveform) throw new Error("No input of this model takes a recording. Give it tensors.");
-    if (unknown.length) throw new Error(`Repair the model again for recordings. ${unknown.join(" ")}`);
+    if (unknown.length)
+      throw new Error(`Repair the model again for recordings. ${unknown.join(" ")}`);
     return waveform;
   }
 }

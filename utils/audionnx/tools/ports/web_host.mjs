@@ -38,7 +38,7 @@ const ARRAYS = {
 /** @param {number} size */
 function read(size) {
   const bytes = new Uint8Array(size);
-  for (let done = 0; done < size; ) {
+  for (let done = 0; done < size;) {
     const count = readSync(0, bytes, done, size - done, null);
     if (count === 0) process.exit(0);
     done += count;
@@ -49,7 +49,7 @@ function read(size) {
 /** @param {ArrayBufferView} view */
 function write(view) {
   const bytes = new Uint8Array(view.buffer, view.byteOffset, view.byteLength);
-  for (let done = 0; done < bytes.length; ) done += writeSync(1, bytes, done);
+  for (let done = 0; done < bytes.length;) done += writeSync(1, bytes, done);
 }
 
 /** @param {object} reply @param {Record<string, Tensor>} tensors */

@@ -16,9 +16,10 @@ from audionnx.core import decoding
 from audionnx.core.files import PathLike, as_path, check_writable, save_arrays, scratch_folder
 from audionnx.core.model import save_model
 from audionnx.core.report import Block, Field, Report, Table, escape_markdown
-from audionnx.core.runtimes import check_runtime
+from audionnx.core.runtimes import WEB, check_runtime
 from audionnx.core.signature import Arrays, input_specs, output_specs
 from audionnx.tools.ports.vectors import Vectors
+from audionnx.tools.repair import web_folder
 from audionnx.tools.repair.usage import Usage
 from audionnx.tools.repair.waveform import Waveform
 from audionnx.tools.rewrite.result import Applied, Blocker, blocker_rows
@@ -37,6 +38,10 @@ _README = """\
 
 ## Run it
 
+{instructions}
+`settings.json` says which output refills which state input.
+"""
+_INSTRUCTIONS = """\
 `run_model.py` needs only `pip install {packages}`.
 
 ```bash
@@ -44,9 +49,7 @@ python run_model.py  # {self_test}
 python run_model.py {example} results.npz
 ```
 
-{how}
-`settings.json` says which output refills which state input.
-"""
+{how}"""
 _STACKED = "The results hold each output under its name, with the chunks along a new first axis."
 _ABOUT_AUDIO = f"It reads any usual audio format. {_STACKED}"
 _ABOUT_ARRAYS = f"""An `.npz` holds an array for each input, as `inputs.npz` does. Leave the state
@@ -122,7 +125,7 @@ class Repaired(Report):
         return self.check.undecided or (self.check.verdict == "matches" and not self.verified)
 
     def save(self, folder: PathLike) -> Path:
-        """Write the model, a README, vectors from the original and `run_model.py`.
+        """Write the model, a README, vectors from the original and a script that runs it.
 
         No file is ever replaced. docs/repair.md describes the folder.
         """
@@ -134,15 +137,15 @@ class Repaired(Report):
             save_model(self.model, staged / "model.onnx")
             if self.first is not self.model:
                 save_model(self.first, staged / "first_step.onnx")
-            for file, content in arrays.items():
-                save_arrays(staged / file, content)
+            if self.target == WEB:
+                settings["initial"] = web_folder.initial_tensors(_initial_inputs(self))
+                web_folder.write_for_node(staged, _calls(script), script.expected)
+            else:
+                _write_for_python(staged, arrays, script)
             if script.vectors:
                 script.vectors.save(staged / "vectors.json")
             (staged / "settings.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
             (staged / "README.md").write_text(_readme(self), encoding="utf-8")
-            shutil.copyfile(SCRIPT, staged / "run_model.py")
-            if script.waveform:
-                shutil.copyfile(decoding.__file__, staged / "decoding.py")
         return as_path(folder)
 
     def doubts(self) -> list[str]:
@@ -208,12 +211,39 @@ def _as_decoder(result: Repaired) -> tuple[dict, dict[str, Arrays]]:
         "start": {name: [zeros.shape, zeros.dtype.name] for name, zeros in usage.start.items()},
         "tolerance": max(1e-3, float(f"{4 * 10 ** (-snr / 20):.1g}")),  # of an output's peak
     }
-    steps = [_without(call, [halves.flag, *usage.state]) for call in usage.trial.calls]
+    steps = _calls(result.script)
     steady = {n: a for n, a in steps[0].items() if all(np.array_equal(a, s[n]) for s in steps)}
     if len(steady) == len(steps[0]):  # something has to count the steps
         del steady[min(steady, key=lambda name: steady[name].size)]
     inputs = steady | _numbered([_without(step, steady) for step in steps])
     return settings, {"inputs.npz": inputs, "expected.npz": _numbered(result.script.expected)}
+
+
+def _write_for_python(folder: Path, arrays: dict[str, Arrays], script: Script) -> None:
+    for file, content in arrays.items():
+        save_arrays(folder / file, content)
+    shutil.copyfile(SCRIPT, folder / "run_model.py")
+    if script.waveform:
+        shutil.copyfile(decoding.__file__, folder / "decoding.py")
+
+
+def _calls(script: Script) -> list[Arrays]:
+    """The example call, or each step of a merged decoder, without what the script supplies."""
+    usage = script.usage
+    if usage.halves:
+        return [_without(call, [usage.halves.flag, *usage.state]) for call in usage.trial.calls]
+    return [_without(script.example, usage.state)]
+
+
+def _initial_inputs(result: Repaired) -> Arrays:
+    """What a page cannot know: how the state starts, and what goes with a recording."""
+    script, example = result.script, result.script.example
+    if script.usage.halves:
+        return {name: example[name] for name in (script.usage.halves.flag, *script.usage.state)}
+    if not script.waveform:
+        return {name: example[name] for name in script.usage.state}
+    silence = {script.waveform.input: np.zeros_like(example[script.waveform.input])}
+    return {name: (example | silence)[name] for name in input_specs(result.model)}
 
 
 def _names(model: onnx.ModelProto) -> dict[str, list[str]]:
@@ -239,14 +269,24 @@ def _readme(result: Repaired) -> str:
         self_test = "checks it against the outputs that the original model gave"
     if script.takes_audio:
         example, how = "speech.wav", _ABOUT_AUDIO
+    if runtime == WEB:
+        instructions = web_folder.INSTRUCTIONS.format(
+            self_test=self_test,
+            example="speech.wav" if script.takes_audio else "feeds.json",
+            how=web_folder.ABOUT_A_DECODER if script.usage.halves else web_folder.ABOUT_A_PAGE,
+        )
+    else:
+        instructions = _INSTRUCTIONS.format(
+            packages=f"numpy {runtime} av soxr" if script.takes_audio else f"numpy {runtime}",
+            self_test=self_test,
+            example=example,
+            how=_ABOUT_STEPS if script.usage.halves else how,
+        )
     return _README.format(
         runtime=runtime,
         source=escape_markdown(result.source),
         report=result._repr_markdown_(),
-        packages=f"numpy {runtime} av soxr" if script.takes_audio else f"numpy {runtime}",
-        self_test=self_test,
-        example=example,
-        how=_ABOUT_STEPS if script.usage.halves else how,
+        instructions=instructions,
     )
 
 

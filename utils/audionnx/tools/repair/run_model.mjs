@@ -20,16 +20,20 @@ function stop(reason) {
 
 const here = (/** @type {string} */ name) => new URL(name, import.meta.url);
 // TextDecoder drops the byte order mark that Windows' editors write.
-const readJson = (/** @type {string | URL} */ path) => JSON.parse(new TextDecoder().decode(readFileSync(path)));
+const readJson = (/** @type {string | URL} */ path) =>
+  JSON.parse(new TextDecoder().decode(readFileSync(path)));
 
-const ort = await import("onnxruntime-web").catch(() => stop("Run `npm install` in this folder first."));
+const ort = await import("onnxruntime-web").catch(() =>
+  stop("Run `npm install` in this folder first."),
+);
 ort.env.wasm.numThreads = 1;
 const settings = readJson(here("settings.json"));
 const isDecoder = settings.format === "audionnx-repair-decoder";
 const stateOutputs = Object.values(settings.state);
 
 /** @param {string} file */
-const open = (file) => ort.InferenceSession.create(readFileSync(here(file)), { logSeverityLevel: 3 });
+const open = (file) =>
+  ort.InferenceSession.create(readFileSync(here(file)), { logSeverityLevel: 3 });
 
 /** Tensors for those of `plains` that a model takes. @param {Plains} plains @param {string[]} inputs */
 function feedsFrom(plains, inputs) {
@@ -41,7 +45,9 @@ function feedsFrom(plains, inputs) {
 async function play(calls) {
   if (isDecoder) return decode(calls);
   const stream = new ModelStream(ort, await open("model.onnx"), settings);
-  const results = await Promise.all(calls.map((call) => stream.step(feedsFrom(call, settings.inputs))));
+  const results = await Promise.all(
+    calls.map((call) => stream.step(feedsFrom(call, settings.inputs))),
+  );
   await stream.session.release();
   return results;
 }
@@ -49,7 +55,8 @@ async function play(calls) {
 /** For a merged decoder: the prompt, and then each new token. @param {Plains[]} steps */
 async function decode(steps) {
   const first = await open(settings.first.file);
-  const later = settings.later.file === settings.first.file ? first : await open(settings.later.file);
+  const later =
+    settings.later.file === settings.first.file ? first : await open(settings.later.file);
   const caches = feedsFrom(settings.initial, Object.keys(settings.state));
   const results = [];
   for (const [index, step] of steps.entries()) {
@@ -57,7 +64,9 @@ async function decode(steps) {
     const flag = settings.initial[settings.flag.input]; // as it is on the first step
     const choice = index === 0 ? flag : { ...flag, data: [!flag.data?.[0]] };
     const feeds = { ...caches, ...feedsFrom({ ...step, [settings.flag.input]: choice }, inputs) };
-    const outputs = await session.run(Object.fromEntries(inputs.map((/** @type {string} */ name) => [name, feeds[name]])));
+    const outputs = await session.run(
+      Object.fromEntries(inputs.map((/** @type {string} */ name) => [name, feeds[name]])),
+    );
     for (const [input, output] of Object.entries(settings.state)) {
       if (index === 0 || !settings.kept.includes(input)) caches[input] = outputs[output];
     }
@@ -78,7 +87,8 @@ function compare(name, got, wanted, rtol, atol) {
     const right = Number(wanted.data?.[index]);
     const isRounded = wanted.dtype.startsWith("float") && Number.isFinite(right);
     const isClose = isRounded && Math.abs(value - right) <= atol + rtol * Math.abs(right);
-    if (!isClose && !Object.is(value, right)) stop(`${name}[${index}] is ${value}, and should be ${right}.`);
+    if (!isClose && !Object.is(value, right))
+      stop(`${name}[${index}] is ${value}, and should be ${right}.`);
   }
 }
 
@@ -104,9 +114,15 @@ async function checkVectors() {
   /** @type {{rtol: number, cases: {atol: Record<string, number>, chunks: Record<string, Plains>[]}[]}} */
   const { rtol, cases } = readJson(here("vectors.json"));
   for (const { atol, chunks } of cases) {
-    const calls = chunks.map((chunk, index) => ({ ...chunk.inputs, ...(index ? {} : chunk.state_before) }));
+    const calls = chunks.map((chunk, index) => ({
+      ...chunk.inputs,
+      ...(index ? {} : chunk.state_before),
+    }));
     for (const [index, outputs] of (await play(calls)).entries()) {
-      for (const [name, wanted] of Object.entries({ ...chunks[index].outputs, ...chunks[index].state_after })) {
+      for (const [name, wanted] of Object.entries({
+        ...chunks[index].outputs,
+        ...chunks[index].state_after,
+      })) {
         compare(name, outputs[settings.state[name] ?? name], wanted, rtol, atol[name]);
       }
     }
@@ -120,18 +136,24 @@ function readWav(path, rate) {
   const advice = `Convert it: ffmpeg -i INPUT -ar ${rate} OUTPUT.wav`;
   /** @type {Record<string, Buffer>} */
   const parts = {};
-  for (let at = 12; file.toString("latin1", 8, 12) === "WAVE" && at + 8 <= file.length; ) {
+  for (let at = 12; file.toString("latin1", 8, 12) === "WAVE" && at + 8 <= file.length;) {
     const size = file.readUInt32LE(at + 4);
     parts[file.toString("latin1", at, at + 4)] ??= file.subarray(at + 8, at + 8 + size);
     at += 8 + size + (size % 2);
   }
   const { "fmt ": format, data } = parts;
   if (!format || !data) throw new Error(`It is not a WAV file. ${advice}`);
-  const [channels, itsRate, width] = [format.readUInt16LE(2), format.readUInt32LE(4), format.readUInt16LE(14) / 8];
+  const [channels, itsRate, width] = [
+    format.readUInt16LE(2),
+    format.readUInt32LE(4),
+    format.readUInt16LE(14) / 8,
+  ];
   const encoding = format.readUInt16LE(format.readUInt16LE(0) === 0xfffe ? 24 : 0);
   const isFloat = encoding === 3 && width === 4;
-  if (!isFloat && (encoding !== 1 || width < 2)) throw new Error(`Its encoding is unusual. ${advice}`);
-  if (itsRate !== rate) throw new Error(`It is at ${itsRate} Hz, and the model takes ${rate}. ${advice}`);
+  if (!isFloat && (encoding !== 1 || width < 2))
+    throw new Error(`Its encoding is unusual. ${advice}`);
+  if (itsRate !== rate)
+    throw new Error(`It is at ${itsRate} Hz, and the model takes ${rate}. ${advice}`);
   const samples = new Float32Array(Math.floor(data.length / width / channels));
   if (!samples.length) throw new Error("It holds no samples.");
   for (let index = 0; index < samples.length * channels; index++) {
@@ -144,7 +166,8 @@ function readWav(path, rate) {
 
 /** @param {string} path */
 async function playRecording(path) {
-  if (!settings.waveform) throw new Error("No input takes a recording. Pass a file like inputs.json.");
+  if (!settings.waveform)
+    throw new Error("No input takes a recording. Pass a file like inputs.json.");
   const samples = readWav(path, settings.waveform.sample_rate);
   for (const caution of settings.cautions) console.error("Caution:", caution);
   const stream = new ModelStream(ort, await open("model.onnx"), settings);
@@ -165,7 +188,8 @@ function playCalls(path) {
       throw new Error(`It holds ${given.join(", ")}, but the model takes ${needed.join(", ")}.`);
     }
     for (const name of given) {
-      if (!call[name].data) throw new Error(`${name} needs a dtype, a shape and data, as in inputs.json.`);
+      if (!call[name].data)
+        throw new Error(`${name} needs a dtype, a shape and data, as in inputs.json.`);
       if (!inputs.includes(name) && String(call[name].data) !== String(example[name].data)) {
         throw new Error(`${name} is fixed at ${example[name].data} in this model.`);
       }
@@ -179,7 +203,9 @@ function asPlains(outputs) {
   const results = Object.entries(outputs).filter(([name]) => !stateOutputs.includes(name));
   return Object.fromEntries(
     results.map(([name, tensor]) => {
-      const data = toNumbers(tensor).map((value) => (Number.isFinite(value) ? value : String(value)));
+      const data = toNumbers(tensor).map((value) =>
+        Number.isFinite(value) ? value : String(value),
+      );
       return [name, { dtype: tensor.type, shape: tensor.dims, data }];
     }),
   );
