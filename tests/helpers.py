@@ -4,6 +4,7 @@ import builtins
 import functools
 import importlib
 import os
+import runpy
 import tempfile
 import types
 from pathlib import Path
@@ -69,3 +70,16 @@ def case_file(path):
     model = onnx.parser.parse_model(path.with_suffix(".onnxtxt").read_text(encoding="utf-8"))
     onnx.save(model, compiled := Path(tempfile.mkdtemp(dir=_COMPILED.name), path.name))
     return compiled
+
+
+def needs_node():
+    """The folder whose node_modules holds onnxruntime-web."""
+    try:
+        return ax.install_node_port().parent
+    except ax.DownloadError as error:
+        return unavailable(str(error))
+
+
+def page_script(name):
+    """A Python file of examples/browser, as a module."""
+    return types.SimpleNamespace(**runpy.run_path(str(ROOT / "examples/browser" / f"{name}.py")))

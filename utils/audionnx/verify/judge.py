@@ -142,7 +142,9 @@ class Judge:
     def prefer(self, setup: Setup, outcome: Outcome) -> None:
         """Make these runs the reference, unless they turn out to be the odd one out."""
         session = Session(self.quiet, setup.runtime, setup.options, timeout=self.timeout)
-        self._implementations.insert(0, Implementation(str(setup), family_of(setup.runtime), session))
+        self._implementations.insert(
+            0, Implementation(str(setup), family_of(setup.runtime), session)
+        )
         self._implementations[0].answers[self.trial] = outcome
 
     def other_trials(self, candidate: onnx.ModelProto) -> Iterator[Trial]:

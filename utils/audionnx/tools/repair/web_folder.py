@@ -14,7 +14,6 @@ from audionnx.tools.ports.json_files import encode_tensor, encode_tensors
 
 SCRIPT = Path(__file__).with_name("run_model.mjs")
 MODULES = ("model-stream.js", "tensors.js")  # the live page's own
-FILES = (SCRIPT.name, *MODULES, "package.json", "inputs.json", "expected.json")
 INSTRUCTIONS = """\
 `run_model.mjs` needs Node.js 20 or later.
 
