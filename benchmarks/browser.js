@@ -16,12 +16,17 @@ export async function race(ort, files, chunks) {
   for (const file of files) {
     contenders.push({
       session: await ort.InferenceSession.create(file, { logSeverityLevel: 3 }),
-      state: /** @type {import("onnxruntime-web").Tensor} */ (new ort.Tensor(new Float32Array(256), [2, 1, 128])),
+      state: /** @type {import("onnxruntime-web").Tensor} */ (
+        new ort.Tensor(new Float32Array(256), [2, 1, 128])
+      ),
       milliseconds: /** @type {number[]} */ ([]),
       probabilities: /** @type {number[]} */ ([]),
     });
   }
-  const inputs = Array.from({ length: chunks.length / 576 }, (_, index) => new ort.Tensor(chunks.slice(576 * index, 576 * (index + 1)), [1, 576]));
+  const inputs = Array.from(
+    { length: chunks.length / 576 },
+    (_, index) => new ort.Tensor(chunks.slice(576 * index, 576 * (index + 1)), [1, 576]),
+  );
   const sr = new ort.Tensor("int64", [16000], []);
   for (let at = 0; at + CALLS_A_TURN <= inputs.length; at += CALLS_A_TURN) {
     for (const one of contenders) {

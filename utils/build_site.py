@@ -6,6 +6,7 @@ python utils/build_site.py --check-links    try every link that leads out of the
 
 import json
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -65,6 +66,12 @@ def with_site_anchors(markdown: str) -> str:
     return re.sub(link, lambda m: m[1] + default_slugify(unquote(m[2])), markdown)
 
 
+def with_live_page(markdown: str) -> str:
+    """Sphinx would offer the page's HTML as a download. On the site, the link opens it."""
+    link = r"\[([^\]]*)\]\(([./]*examples/browser/index\.html)\)"
+    return re.sub(link, r'<a href="\2">\1</a>', markdown)
+
+
 def stage(folder: Path) -> None:
     """Copy the sources with their relative links intact, and add what only the site has."""
     skipped = shutil.ignore_patterns(".*", "__pycache__", "node_modules", "target")
@@ -77,14 +84,14 @@ def stage(folder: Path) -> None:
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     (folder / "index.md").write_text(readme + contents(), encoding="utf-8")
     for path in folder.rglob("*.md"):
-        text = with_site_anchors(path.read_text(encoding="utf-8"))
+        text = with_live_page(with_site_anchors(path.read_text(encoding="utf-8")))
         text = text.replace("<!-- on the site: where to get the course -->", GET_THE_COURSE)
         text = text.replace("<!-- on the site: the error box -->", ERROR_BOX)
         path.write_text(text, encoding="utf-8")
     for path in (folder / "notebooks").glob("*.ipynb"):
         notebook = nbformat.read(path, as_version=4)
         for cell in (cell for cell in notebook.cells if cell.cell_type == "markdown"):
-            cell.source = with_site_anchors(cell.source)
+            cell.source = with_live_page(with_site_anchors(cell.source))
         for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
             # Netron's frame points at a server that ended with its kernel.
             cell.outputs = [o for o in cell.outputs if "<iframe" not in str(o.get("data", ""))]
@@ -113,6 +120,8 @@ def main(target: Path) -> int:
     if code := build(target, "html"):
         return code
     add_downloads(target)
+    live_page = runpy.run_path(str(ROOT / "examples" / "browser" / "serve.py"))
+    live_page["build"](target / "examples" / "browser")
     return 0
 
 

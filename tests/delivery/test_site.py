@@ -12,11 +12,12 @@ from bs4 import BeautifulSoup
 
 import audionnx as ax
 from audionnx.tools.explain import known_errors
-from helpers import ROOT
+from helpers import ROOT, needs_node
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
+    needs_node()  # for the live page
     folder = tmp_path_factory.mktemp("site")
     command = [sys.executable, ROOT / "utils" / "build_site.py", folder]
     done = subprocess.run(command, capture_output=True, text=True)
@@ -96,6 +97,12 @@ def test_a_picture_opens_at_full_size_and_a_copy_has_no_prompts(site, browser):
     tab.locator('dl:has(> [id="audionnx.explain"]) .copybtn').click()
     exec(tab.evaluate("navigator.clipboard.readText()"), names := {})
     assert names["ax"] is ax
+
+
+def test_the_live_page_is_there_with_its_models_and_their_licences(site):
+    folder = site / "examples" / "browser"
+    assert (folder / "index.html").is_file() and (folder / "models/silero/model.onnx").is_file()
+    assert "Silero Team" in (folder / "licences" / "silero.txt").read_text(encoding="utf-8")
 
 
 def test_the_reference_has_every_public_name(site):

@@ -15,9 +15,10 @@ from decoders import exported, memory_of
 from helpers import needs_node, parse
 
 WEB = "onnxruntime-web"
-RUNNING_SUM = """g (float[1, 6] audio, float[1, 1] state) => (float[1, 1] y, float[1, 1] state_out)
-    <float[1, 6] w = {1, -2, 3, -4, 5, -6}, float half = {0.5}> {
-    weighted = Mul(audio, w)  total = ReduceSum(weighted)  kept = Mul(state, half)
+RUNNING_SUM = """g (float[1, 320] audio, float[1, 1] state)
+    => (float[1, 1] y, float[1, 1] state_out) <float half = {0.5}, float end = {160}> {
+    zero = Sub(half, half)  ramp = Range(zero, end, half)  weights = Sin(ramp)
+    weighted = Mul(audio, weights)  total = ReduceSum(weighted)  kept = Mul(state, half)
     state_out = Add(kept, total)  y = Tanh(state_out) }"""
 
 
@@ -61,7 +62,7 @@ def test_every_type_and_odd_shapes_come_back_exactly():
 
 
 def test_a_stream_carries_state_and_outlives_its_node_process():
-    model, chunks = parse(RUNNING_SUM), np.random.default_rng(0).random((4, 1, 6), np.float32)
+    model, chunks = parse(RUNNING_SUM), np.random.default_rng(0).random((4, 1, 320), np.float32)
     web, python = ax.Stream(model, WEB, trusted=True), ax.Stream(model)
     for index, chunk in enumerate(chunks):
         if index == 2:  # as Ctrl-C does
@@ -73,7 +74,7 @@ def test_a_stream_carries_state_and_outlives_its_node_process():
 
 
 def test_diagnose_names_the_versions_that_only_the_web_refuses():
-    model, feeds = too_new(RUNNING_SUM), {"audio": [[1.0] * 6], "state": [[0.0]]}
+    model, feeds = too_new(RUNNING_SUM), {"audio": [[1.0] * 320], "state": [[0.0]]}
     ax.run(model, feeds)
     found = ax.diagnose(model, feeds, WEB)
     assert "IR version 14" in found.cause and "opset 27" in found.cause
@@ -94,19 +95,20 @@ def test_without_node_the_error_says_how_to_get_it(monkeypatch, tmp_path):
 
 @pytest.fixture(scope="module")
 def folder(speech, packages, tmp_path_factory):
-    about = {"audio": speech[24_000:24_200], "chunk": 4, "context": 2, "sample_rate": 16000}
+    about = {"audio": speech[24_000:28_000], "chunk": 256, "context": 64, "sample_rate": 16000}
     result = ax.repair(too_new(RUNNING_SUM), WEB, **about)
     assert result.model.ir_version <= 13
     return saved(result, tmp_path_factory.mktemp("web") / "folder", packages)
 
 
 def test_the_folders_script_streams_a_recording_as_python_does(folder, speech, tmp_path):
-    clip = speech[30_000:30_101]  # the last chunk is not full
+    clip = speech[30_000:31_000]  # the last chunk is not full
     soundfile.write(tmp_path / "a.wav", np.stack([clip, clip], 1), 16000, "PCM_24", format="WAVEX")
     assert node(folder, tmp_path / "a.wav", tmp_path / "a.json").returncode == 0
     got = [call["y"]["data"][0] for call in json.loads((tmp_path / "a.json").read_bytes())]
-    stream, padded = ax.Stream(parse(RUNNING_SUM)), np.pad(clip, (2, 3))
-    wanted = [stream.step({"audio": padded[None, i : i + 6]})["y"].item() for i in range(0, 101, 4)]
+    stream, padded = ax.Stream(parse(RUNNING_SUM)), np.pad(clip, (64, 24))
+    calls = [{"audio": padded[None, at : at + 320]} for at in range(0, 1000, 256)]
+    wanted = [stream.step(call)["y"].item() for call in calls]
     np.testing.assert_allclose(got, wanted, atol=1e-5)
 
     assert "exists" in node(folder, tmp_path / "a.wav", tmp_path / "a.json").stderr
