@@ -1,5 +1,6 @@
 """Rules that keep dynamic lengths within reach of tract's symbolic shapes. See notebook 12."""
 
+import re
 from fractions import Fraction
 
 import numpy as np
@@ -170,11 +171,16 @@ def fractional_resize(op: Builder, node: ir.Node) -> Replacement:
     ratio = Fraction(float(scale)).limit_denominator(1000)
     mode = attribute(node, "mode", "nearest")
     places_by = attribute(node, "coordinate_transformation_mode", "half_pixel")
-    is_floor = attribute(node, "nearest_mode") == "floor"
+    is_floor = mode == "nearest" and attribute(node, "nearest_mode") == "floor"
+    is_linear = mode == "linear" and x.dtype and x.dtype.is_floating_point()
     if np.float32(ratio) != scale or attribute(node, "antialias"):
         raise Declined("its scale is no simple fraction, or it filters")
-    if places_by not in ("asymmetric", "half_pixel") or not (mode == "linear" or is_floor):
-        raise Declined("it places its samples in an unusual way")
+    if float(scale) < ratio * (1 - 2**-25):  # in float32, 41 * (1 / 41) is below 1
+        raise Declined("its scale is rounded down so far that some lengths lose a step")
+    if places_by not in ("asymmetric", "half_pixel") or not (is_linear or is_floor):
+        raise Declined("it places or mixes its samples in an unusual way")
+    if is_floor and not np.log2(scale).is_integer():
+        raise Declined("which sample is nearest depends on how a runtime rounds its scale")
 
     count = formula("Div", formula("Mul", length, ratio.numerator), ratio.denominator)
     shift = 0.5 if places_by == "half_pixel" else 0.0
@@ -183,7 +189,7 @@ def fractional_resize(op: Builder, node: ir.Node) -> Replacement:
     places = op.Min(op.Relu(places), last)
     below = op.Floor(places)
     result = op.Gather(x, op.cast(below, INT32), axis=axis)
-    if mode == "nearest":
+    if is_floor:
         return result
     above = op.Gather(x, op.cast(op.Min(op.Add(below, 1), last), INT32), axis=axis)
     share = op.cast(op.Sub(places, below), x.dtype)
@@ -204,9 +210,19 @@ def equal_lengths(op: Builder, node: ir.Node) -> Replacement:
     first, *others = inputs(node, len(node.inputs))
     joined = attribute(node, "axis") % op.rank(first)
     for axis, length in enumerate(op.shape(first)):
-        if axis != joined and not isinstance(length, int):
-            others = [op.Gather(other, op.count_to(length), axis=axis) for other in others]
+        if axis == joined or isinstance(length, int):
+            continue
+        own, *theirs = (_input_lengths(op, op.shape(x)[axis]) for x in (first, *others))
+        if own and any(names and not names & own for names in theirs):
+            raise Declined("it joins inputs whose lengths may differ, and one would be cut short")
+        others = [op.Gather(other, op.count_to(length), axis=axis) for other in others]
     return op.copy(node, [first, *others]) if op.nodes else None
+
+
+def _input_lengths(op: Builder, length: Size) -> set[str]:
+    """The names of the inputs' axes that a length is written in."""
+    declared = {str(n) for value in op.analysis.model.graph.inputs for n in value.shape or ()}
+    return declared.intersection(re.findall(r"[^\W\d]\w*", getattr(length, "symbol", "")))
 
 
 @rule("Slice", last=[TRACT])
