@@ -174,6 +174,30 @@ def test_lengths_may_be_left_out_but_not_given_for_a_piece():
         streamed(stream, x, lengths=[6])
 
 
+FINITE = HIDE.replace("never", "low")
+WIPED = FINITE.replace("weights", "w") + "zero = Sub(one, one) weights = Where(seen, w, zero)"
+
+
+def test_padding_is_refused_only_where_a_query_would_see_everything():
+    mask, x = BAND + "real = Less(s, lengths) seen = And(band, real)", noise(60)
+    blind, wiped = (layer(mask, w, more_inputs=", int64[1] lengths") for w in (FINITE, WIPED))
+    got = streamed(ax.make_streaming(wiped, 4).stream(), x, lengths=[20])
+    np.testing.assert_allclose(got, ax.run(wiped, {"x": x, "lengths": [20]})["y"], atol=1e-5)
+    stream = ax.StreamingModel(ax.make_streaming(blind, 4).model).stream()
+    got = streamed(stream, x, lengths=[60])
+    np.testing.assert_allclose(got, ax.run(blind, {"x": x, "lengths": [60]})["y"], atol=1e-5)
+    with pytest.raises(ax.InputError, match="only the real steps"):
+        streamed(stream, x, lengths=[20])
+
+
+@pytest.mark.parametrize(("name", "sense"), [("mask", "Identity"), ("padding_mask", "Not")])
+def test_a_mask_input_that_can_hide_every_key_is_refused(name, sense):
+    mask = BAND + f"real = {sense}({name}) seen = And(band, real)"
+    model = layer(mask, FINITE, more_inputs=f", bool[1, T] {name}")
+    with pytest.raises(ax.NotStreamable, match="hide every key from a query of 'here'"):
+        ax.make_streaming(model, 4, {"x": 1, name: 1})
+
+
 def test_a_length_that_does_more_than_mask_has_to_be_given():
     weigh = HIDE.replace("weights", "w") + "f = Cast <to = 1> (lengths) weights = Div(w, f)"
     model = layer(BAND + "seen = Identity(band)", weigh, more_inputs=", int64[1] lengths")

@@ -263,7 +263,8 @@ def _reach(line: Timeline, weights: Any, steps: int) -> tuple[np.ndarray, np.nda
         and not np.atleast_1d(bounds.of(*scores).least > HIDDEN).any(-1).all()
         for scores in (known.operands(roles)[0] for known, roles in softmaxes)
     )
-    may_be_blind = may_be_blind and not bounds.reads_data
+    if may_be_blind and bounds.reads_data:  # only a run can tell, so the check hides a long stretch
+        line.blind, may_be_blind = blamed, False
     if (seen.max() > 0 or may_be_blind) and 1 < bounds.period <= distances.size:
         raise UnevenChunk(bounds.period)  # or each layer would wait for a block of its own
     if may_be_blind:

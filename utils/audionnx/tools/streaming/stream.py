@@ -8,7 +8,7 @@ import onnx
 
 from audionnx.core.errors import InputError, logged
 from audionnx.core.find_state import find_state
-from audionnx.core.inputs import plausible_feeds
+from audionnx.core.inputs import plausible_feeds, role_of
 from audionnx.core.live import NoCopies, OneCaller
 from audionnx.core.marks import STREAMING, read_mark, write_mark
 from audionnx.core.model import ModelLike, as_model
@@ -57,6 +57,7 @@ class Layout:
 
     It treats a recording of fewer than `shortest` steps in another way than the stream would.
     The inputs in `optional` give the recording's length, which need not be known before its end.
+    Those in `unpadded` must not be less than that length.
     """
 
     chunk: int
@@ -68,6 +69,7 @@ class Layout:
     remainders: list[int]
     shortest: int = 0
     optional: list[str] = field(default_factory=list)
+    unpadded: list[str] = field(default_factory=list)
 
     def next_length(self, count: int) -> int:
         """The shortest length from `count` on that the offline model takes."""
@@ -151,6 +153,7 @@ class PieceStream(NoCopies):
                 if self._count(self._first) and steps and (arrays[name] == steps).all():
                     problem = f"Input {name!r} is the whole recording's length, not this piece's."
                     raise InputError(problem, name, advice="Leave it out.")
+            self._refuse_padding(self._settings | arrays, self._count(self._first) + steps)
             self._settings |= {n: array.copy() for n, array in arrays.items() if n not in tracks}
             for name, track in tracks.items():
                 self._waiting[name] = np.concatenate(
@@ -161,6 +164,16 @@ class PieceStream(NoCopies):
             )
             self._advance([self.layout.chunk] * calls)
             return self._release(self._count(self._first))
+
+    def _refuse_padding(self, given: Arrays, count: int) -> None:
+        for name in given.keys() & self.layout.unpadded:
+            if (length := given[name].item()) < count:
+                raise InputError(
+                    f"Input {name!r} is {length}, but this would make {count} steps. In padding, "
+                    "the offline model's attention sees the whole recording, and a stream cannot.",
+                    name,
+                    advice="Push only the real steps, and then flush.",
+                )
 
     def flush(self) -> Arrays:
         """The rest of the output. The stream is then ready for another recording.
@@ -316,9 +329,9 @@ class StreamingModel(Report):
         for name in layout.optional:
             yield Field("Optional", f"{name!r}, the whole recording's length")
         if len(layout.remainders) < layout.period:
-            rests = " or ".join(map(str, layout.remainders[:8])) + " ..." * (
-                len(layout.remainders) > 8
-            )
+            rests = " or ".join(map(str, layout.remainders[:8]))
+            if len(layout.remainders) > 8:
+                rests += " ..."
             yield Field("Lengths", f"the offline model takes {rests} modulo {layout.period}")
         if self.check:
             yield Field("Matches the offline model on", "; ".join(self.check.checked_on))
@@ -360,7 +373,9 @@ def made_up_noise(layout: Layout, given: Arrays, count: int, kind: str) -> Array
             if kind == LOUD and 0 < (level := np.abs(noise).mean()) < 1:
                 np.clip(noise / level, -1, 1, out=noise)
         if kind == PAUSED:
-            np.moveaxis(noise, track.axis, 0)[length // 4 : 3 * length // 4] = 0
+            is_mask = noise.dtype == bool or role_of(name, noise) in ("mask", "padding")
+            pause = 1 if is_mask and not noise.any() else 0  # a mask may hide with either value
+            np.moveaxis(noise, track.axis, 0)[length // 4 : 3 * length // 4] = pause
     return feeds
 
 

@@ -52,6 +52,7 @@ class Timeline:
         self.starved = 0, ""  # the length below which a node is short of steps, and that node
         self.drifting: list[str] = []  # nodes whose own rounding grows with time, offline
         self.origins: dict[Signal, tuple[ir.Node, list[Any]]] = {}  # each one's node and inputs
+        self.blind: ir.Node | None = None  # attention in which an input may hide every key
         self.attended = 0  # the most steps a call that any attention takes
         self._buffers: dict[tuple[ir.Value, int], ir.Value] = {}
         self._masked: dict[object, Signal] = {}

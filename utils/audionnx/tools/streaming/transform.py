@@ -19,6 +19,7 @@ from audionnx.core.model import (
     quiet_libraries,
     without_recorded_shapes,
 )
+from audionnx.core.nodes import node_name
 from audionnx.core.session import Outcome, Session, Setup
 from audionnx.core.signature import Arrays, Feeds, TensorSpec, input_specs, model_feeds
 from audionnx.core.state import Trial
@@ -108,12 +109,20 @@ def make_streaming(
         if check.lengths and not result.check.matches:  # they do more than mask the end
             result.layout = replace(result.layout, optional=[])
             result.check = check.verdict(result.stream())
+        if line.blind and check.lengths and not check.takes_padding(result.stream()):
+            result.layout = replace(result.layout, unpadded=check.lengths)
         result.layout.write(result.model)
     except RuntimeFailure as failure:
         raise NotStreamable(
             f"The streaming model could not be checked. {failure}",
             advice="If the offline model fails too, ask diagnose why.",
         ) from failure
+    if line.blind and not result.check.matches:
+        raise NotStreamable(
+            "The streaming model differs from the offline one. An input may hide every key from a "
+            f"query of {node_name(line.blind)!r}, which then sees them all. {result.check}",
+            advice="Export it without the padding mask, or let each step see itself.",
+        )
     if not result.check.matches:
         raise NotStreamable(
             f"The streaming model differs from the offline one, and is withheld. {result.check}",
@@ -392,6 +401,14 @@ class Check:
             )
         worst = min(matched.values(), key=lambda verdict: verdict.snr or 0)
         return replace(worst, checked_on=tuple(matched), against="onnxruntime, offline")
+
+    def takes_padding(self, stream: PieceStream) -> bool:
+        """Whether the stream also matches where `lengths` hides the second half of a recording."""
+        feeds = dict(self._answers[-1][0].calls[0])
+        feeds |= {name: feeds[name] // 2 for name in self.lengths}
+        trial, outcome = Trial("padding", [feeds]), Outcome([streamed_whole(stream, feeds)])
+        with Judge(self._offline, trial, self._tolerance) as judge:
+            return judge.assess(outcome, Setup(), self._offline).matches
 
     def _trials(self, reach: int, feeds: Feeds | None) -> Iterator[Iterator[Trial]]:
         chunk = self._layout.chunk
