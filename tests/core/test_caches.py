@@ -113,6 +113,19 @@ def test_a_flag_of_the_other_sense_and_other_placeholders(later, names):
     assert got == pytest.approx([np.tanh([1, 2]) @ np.exp([1, 2])] * 3)
 
 
+def test_a_placeholder_that_is_not_empty_is_never_carried():
+    text = TWINS.replace("LATER", PLACEHOLDERS)
+    model = parse(text.replace("KEY", "key_in").replace("VALUE", "value_in"))
+    heard = [[1.0, 2.0]] * 3 + [[0.5, 1.0]] * 3  # two recordings, one after the other
+    steps = [{"x": [0.0], "heard": h, "fresh": index % 3 == 0} for index, h in enumerate(heard)]
+    wanted = pytest.approx([np.tanh(h) @ np.exp(h) for h in heard])
+    assert [run["y"].item() for run in attempt(model, as_trial(model, steps)).runs] == wanted
+    turns = ax.record_vectors(model, {"two": steps}).cases["two"].chunks
+    assert [turn.outputs["y"].item() for turn in turns] == wanted
+    np.testing.assert_array_equal(turns[1].state_after["key_in"], turns[2].state_before["key_in"])
+    assert ax.repair(model, "tract", steps[:3]).verified
+
+
 def test_caches_that_nothing_tells_apart_are_refused_on_one_screen():
     text = TWINS.replace("LATER", PLACEHOLDERS)
     with pytest.raises(ax.InputError, match="Cannot decide") as refusal:

@@ -110,7 +110,7 @@ class StreamPool(NoCopies):
         for row, caller in enumerate(feeds):
             # Copies, or one idle caller would keep a whole batch alive.
             own = {name: array[row].copy() for name, array in results.items()}
-            self._states[caller] = next_state(carried, rows[row], own)
+            self._states[caller] = next_state(carried, rows[row], own, self._wiring.kept)
             outputs[caller] = {name: own[name] for name in own if name not in carried.values()}
         return outputs
 

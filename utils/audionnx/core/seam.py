@@ -8,6 +8,7 @@ _TOOLS = {
     "WebAdapter": "audionnx.tools.ports.web",
     "fix_inputs": "audionnx.graph.facts",
     "halves_if_merged": "audionnx.graph.halves",
+    "kept_if_merged": "audionnx.graph.halves",
     "state_if_merged": "audionnx.graph.halves",
     "without_known_faults": "audionnx.tools.rewrite.for_streams",
     "form_that_runs": "audionnx.tools.rewrite.for_streams",

@@ -12,7 +12,7 @@ import onnx
 
 from audionnx.core.caches import Growth, growths
 from audionnx.core.errors import InputError
-from audionnx.core.find_state import checked_state
+from audionnx.core.find_state import checked_state, has_a_flag
 from audionnx.core.model import editable, without_weights
 from audionnx.core.nodes import (
     RECURRENT,
@@ -23,6 +23,7 @@ from audionnx.core.nodes import (
     operator,
     reads,
 )
+from audionnx.core.seam import tool
 from audionnx.core.signature import (
     Arrays,
     Feeds,
@@ -36,14 +37,27 @@ ManyFeeds = Feeds | Sequence[Feeds]
 _NOT_STATE = "If it is not state, pass state= without it."
 
 
-def next_state(state: Mapping[str, str], feeds: Arrays, outputs: Arrays) -> Arrays:
+@dataclass(frozen=True)
+class Kept:
+    """A merged decoder computes these `caches` once. While its `flag` is `later`, it gives junk."""
+
+    caches: Sequence[str]
+    flag: str
+    later: bool
+
+
+def next_state(
+    state: Mapping[str, str], feeds: Arrays, outputs: Arrays, kept: Kept | None = None
+) -> Arrays:
     """The state inputs of the call after one that took `feeds` and gave `outputs`.
 
     A decoder fills some caches only on its first step. After that they are kept as they are.
     """
+    stale = kept.caches if kept and feeds.get(kept.flag) == kept.later else ()
     following = {}
     for name, source in state.items():
-        if source in outputs and not _is_placeholder(outputs[source], feeds.get(name)):
+        is_made = source in outputs and name not in stale
+        if is_made and not _is_placeholder(outputs[source], feeds.get(name)):
             following[name] = outputs[source]
         elif name in feeds:
             following[name] = feeds[name]
@@ -51,7 +65,7 @@ def next_state(state: Mapping[str, str], feeds: Arrays, outputs: Arrays) -> Arra
 
 
 def _is_placeholder(made: np.ndarray, fed: np.ndarray | None) -> bool:
-    """What a merged decoder returns for a cache to keep. One that runs empty changes one axis."""
+    """An empty stand-in for a cache to keep. A cache that really runs empty changes one axis."""
     if getattr(made, "size", 1) or fed is None or not fed.size:
         return False
     return made.ndim != fed.ndim or sum(map(ne, made.shape, fed.shape)) > 1
@@ -65,6 +79,7 @@ class Trial:
     calls: Sequence[Arrays]
     state: Mapping[str, str] = field(default_factory=dict)
     detail: str = ""  # what sets it apart from others of its label
+    kept: Kept | None = None
 
     def play(
         self, run: Callable[[Arrays], Arrays], model: onnx.ModelProto
@@ -75,14 +90,14 @@ class Trial:
         for call in self.calls:
             feeds = {name: value for name, value in (call | carried).items() if name in taken}
             outputs = run(feeds)
-            carried = next_state(self.state, feeds, outputs)
+            carried = next_state(self.state, call | feeds, outputs, self.kept)
             yield feeds, outputs
 
     def feeds_at(self, index: int, runs: Sequence[Arrays]) -> Arrays:
         """The whole feeds of one call, given the outputs of those before it."""
         feeds = self.calls[0]
         for call, outputs in zip(self.calls[1 : index + 1], runs, strict=False):
-            feeds = call | next_state(self.state, feeds, outputs)
+            feeds = call | next_state(self.state, feeds, outputs, self.kept)
         return feeds
 
     def part(self, span: slice, runs: Sequence[Arrays]) -> "Trial":
@@ -151,6 +166,11 @@ class Wiring:
             return {}
         return growths(editable(without_weights(self.model)), self.state)
 
+    @functools.cached_property
+    def kept(self) -> Kept | None:
+        may_be_merged = self.state and has_a_flag(self.model)
+        return tool("kept_if_merged")(self.model, self.state) if may_be_merged else None
+
     def copied(self, feeds: Feeds) -> Arrays:
         return {name: self.specs[name].accept(value).copy() for name, value in feeds.items()}
 
@@ -207,7 +227,7 @@ class Wiring:
         """Checked chunks as one stream, from its first state."""
         calls = [chunk | self.constants for chunk in chunks]
         calls[0] |= self.first_state(calls[0])
-        return Trial(label, calls, self.state)
+        return Trial(label, calls, self.state, kept=self.kept)
 
 
 def refuse_hidden_state(model: onnx.ModelProto, state: Mapping[str, str]) -> None:

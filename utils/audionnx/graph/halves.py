@@ -22,6 +22,7 @@ from audionnx.core.model import LARGE_WEIGHT, ModelLike, as_model, copy_of, edit
 from audionnx.core.nodes import attribute, is_used, operator
 from audionnx.core.report import Block, Field, Report
 from audionnx.core.signature import TensorSpec, input_specs, output_specs
+from audionnx.core.state import Kept
 from audionnx.graph.edit import remove_unused, serialised
 from audionnx.graph.merged import Branch, Merged, as_merged, with_weights
 
@@ -45,7 +46,7 @@ class Halves(Report):
         for label, half in (("The first step", self.first), ("Later steps", self.later)):
             takes = [name for name in input_specs(half) if name not in self.state]
             count = len(input_specs(half)) - len(takes)
-            yield Field(label, ", ".join(takes) + f" and {count} caches" * bool(count))
+            yield Field(label, ", ".join(takes) + (f" and {count} caches" if count else ""))
         yield Field("Caches that every step refills", len(self.state) - len(self.kept))
         yield Field("Caches to keep from the first step", len(self.kept))
 
@@ -81,7 +82,16 @@ def split_decoder(model: ModelLike, state: Mapping[str, str] | None = None) -> H
 
 def halves_if_merged(model: onnx.ModelProto, state: Mapping[str, str] | None) -> Halves | None:
     merged = as_merged(model)
-    return halves_of(model, merged, state_of(model, merged, state)) if merged else None
+    if merged is None:
+        return None
+    state = merged_state(merged) if state is None else checked_state(model, state)
+    kept = _kept(merged, state)
+    first = _half(model, merged.first, ())
+    later = _half(model, merged.later, {state[name] for name in kept})
+    for half in (first, later):
+        takes = input_specs(half)
+        mark_state(half, {n: o for n, o in state.items() if n in takes and n not in kept})
+    return Halves(first, later, merged.flag, merged.later.value, state, kept)
 
 
 def state_if_merged(model: onnx.ModelProto) -> dict[str, str] | None:
@@ -89,22 +99,14 @@ def state_if_merged(model: onnx.ModelProto) -> dict[str, str] | None:
     return merged_state(merged) if merged else None
 
 
-def state_of(
-    model: onnx.ModelProto, merged: Merged | None, state: Mapping[str, str] | None
-) -> dict[str, str]:
-    """`checked_state`, for a caller that has looked for the branches already."""
-    return merged_state(merged) if merged and state is None else checked_state(model, state)
+def kept_if_merged(model: onnx.ModelProto, state: Mapping[str, str]) -> Kept | None:
+    merged = as_merged(model)
+    return Kept(_kept(merged, state), merged.flag, merged.later.value) if merged else None
 
 
-def halves_of(model: onnx.ModelProto, merged: Merged, state: dict[str, str]) -> Halves:
+def _kept(merged: Merged, state: Mapping[str, str]) -> list[str]:
     unchanged = merged.later.passed_through()
-    kept = [n for n, o in state.items() if merged.later.is_placeholder(o) or unchanged.get(n) == o]
-    first = _half(model, merged.first, ())
-    later = _half(model, merged.later, {state[name] for name in kept})
-    for half in (first, later):
-        takes = input_specs(half)
-        mark_state(half, {n: o for n, o in state.items() if n in takes and n not in kept})
-    return Halves(first, later, merged.flag, merged.later.value, state, kept)
+    return [n for n, o in state.items() if merged.later.is_placeholder(o) or unchanged.get(n) == o]
 
 
 def _half(model: onnx.ModelProto, branch: Branch, dropped: Collection[str]) -> onnx.ModelProto:

@@ -134,4 +134,4 @@ def _signs_of_caching(model: onnx.ModelProto, branch: Branch, other: Branch) -> 
     pairs = (branch.flow.pairs(spec, outputs, branch.flow.distances(spec.name)) for spec in own)
     appended = sum(any(pair.evidence >= Evidence.CACHE for pair in some) for some in pairs)
     handed_back = sum(spec.name in branch.passed_through() for spec in own)
-    return appended + handed_back + skipped * bool(own)
+    return appended + handed_back + skipped if own else 0

@@ -19,7 +19,7 @@ from audionnx.core.model import ModelLike, as_model, fingerprint
 from audionnx.core.report import Block, Field, Report, Table, progress
 from audionnx.core.session import Session, attempt
 from audionnx.core.signature import Arrays, Feeds, input_specs, require_tensors
-from audionnx.core.state import Trial, Wiring, next_state
+from audionnx.core.state import Kept, Trial, Wiring, next_state
 from audionnx.graph.randomness import is_random
 from audionnx.tools.ports.json_files import (
     decode_tensors,
@@ -87,12 +87,14 @@ class Turn:
     values_atol: dict[str, float] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, feeds: Arrays, outputs: Arrays, state: Mapping[str, str]) -> "Turn":
+    def of(
+        cls, feeds: Arrays, outputs: Arrays, state: Mapping[str, str], kept: Kept | None = None
+    ) -> "Turn":
         return cls(
             inputs={name: value for name, value in feeds.items() if name not in state},
             state_before={name: feeds[name] for name in state},
             outputs={name: value for name, value in outputs.items() if name not in state.values()},
-            state_after=next_state(state, feeds, outputs),
+            state_after=next_state(state, feeds, outputs, kept),
         )
 
 
@@ -215,7 +217,7 @@ def record_vectors(
             for feeds, made in wiring.trial(calls, name).play(child.run, proto):
                 for tensor in (tensor for tensor, value in made.items() if np.isnan(value).any()):
                     raise InputError(f"{tensor!r} is NaN in case {name!r}. Try diagnose on it.")
-                turns.append(Turn.of(feeds, made, wiring.state))
+                turns.append(Turn.of(feeds, made, wiring.state, wiring.kept))
                 bar.update()
             turns = _with_nodes(proto, turns, traced) if traced else turns
             _check_context(name, turns, context or {})

@@ -11,7 +11,7 @@ from audionnx.core.audio import Audio, as_audio, load_audio
 from audionnx.core.errors import AudioError, InputError
 from audionnx.core.inputs import SAMPLE_RATE, Inputs, is_count, role_of
 from audionnx.core.signature import Arrays, input_specs
-from audionnx.core.state import Trial, Wiring, as_trial
+from audionnx.core.state import Kept, Trial, Wiring, as_trial
 from audionnx.graph.halves import Halves, halves_if_merged
 from audionnx.tools.repair.decoder import decoding_steps, takes_tokens
 from audionnx.tools.repair.request import GIVE_CHUNK, GIVE_FEEDS, Request
@@ -97,6 +97,8 @@ def _from_feeds(original: onnx.ModelProto, fixed: onnx.ModelProto, request: Requ
 
     given = {} if halves else {name: calls[0][name] for name in state if name in calls[0]}
     wiring = Wiring(original, state, request.values, given)
+    if halves:  # finding them again would be slow
+        wiring.kept = Kept(halves.kept, halves.flag, halves.later_flag)
     if not halves and all(state.keys() <= call.keys() for call in calls):
         trial = as_trial(original, calls[0] if request.is_one_call else calls, {})
     else:
