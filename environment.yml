@@ -24,6 +24,7 @@ dependencies:
       - numpy==2.5.4; python_version >= "3.12"
       - matplotlib==3.11.*
       - ipywidgets==8.1.*
+      - anywidget==0.11.*
       - jupyterlab==4.7.*
       - nbval==0.11.0
       - netron  # never pinned: each release stops working after 180 days

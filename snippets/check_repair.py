@@ -7,22 +7,22 @@ import numpy as np
 import onnxruntime as ort
 
 
-def stream(path, chunks, state, refills):
-    """The first output for each chunk of feeds. `refills` is {state input: output}."""
+def stream(path, chunks, state, state_map):
+    """The first output for each chunk of feeds. `state_map` is {state input: output}."""
     session, results = ort.InferenceSession(path), []
     names = [output.name for output in session.get_outputs()]
     for chunk in chunks:
         feeds = {value.name: (chunk | state)[value.name] for value in session.get_inputs()}
         outputs = dict(zip(names, session.run(None, feeds), strict=True))
-        state = {name: outputs[source] for name, source in refills.items()}
+        state = {name: outputs[source] for name, source in state_map.items()}
         results.append(outputs[names[0]])
     return np.array(results)
 
 
-def check_repair(original, repaired, audio_input, chunks, state, refills, least_change):
-    wanted, got = (stream(path, chunks, state, refills) for path in (original, repaired))
+def check_repair(original, repaired, audio_input, chunks, state, state_map, least_change):
+    wanted, got = (stream(path, chunks, state, state_map) for path in (original, repaired))
     if wanted.shape != got.shape or not np.abs(got - wanted).max() <= 1e-3 * np.abs(wanted).max():
         return "differs from the original"
     silence = [chunk | {audio_input: 0 * chunk[audio_input]} for chunk in chunks]
-    change = np.abs(got - stream(repaired, silence, state, refills)).max()
+    change = np.abs(got - stream(repaired, silence, state, state_map)).max()
     return "ok" if change > least_change else "equal, but it does not respond to speech"

@@ -35,8 +35,9 @@ class ExerciseChecks(pytest.Item):
         for empty, check, solution, others in zip(
             answers, checks, solutions, listed["exercise"], strict=True
         ):
-            tries = [(code, RIGHT) for code in (solution_code(solution), *others.get("right", []))]
-            for answer, verdict in (*tries, (others["wrong"], WRONG), ("", UNANSWERED)):
+            tries = [(code, RIGHT) for code in (*others.get("right", []), solution_code(solution))]
+            # The solution comes last and stays, because a later step may build on it.
+            for answer, verdict in ((others["wrong"], WRONG), ("", UNANSWERED), *tries):
                 self._execute(empty)
                 self._execute(answer)
                 said = self._execute(check)

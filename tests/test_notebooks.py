@@ -75,7 +75,7 @@ def test_shape(path):
     headings = re.findall(r"^## (.*)", prose, re.MULTILINE)
     assert headings[-4:] == ["Exercises", "Key points", "Copy this", "Sources"]
     solutions = tagged(notebook, "solution")
-    assert 2 <= len(solutions) <= 3
+    assert 2 <= len(solutions) <= (7 if "capstone" in path.name else 3)
     assert not tagged(notebook, "raises-exception")  # that passes when nothing is raised
     assert not tagged(notebook, "nbval-skip")
 

@@ -93,8 +93,8 @@ def scroll_to(page, text):
 def test_it_opens_on_the_index(page, lab):
     url, token = lab
     page.goto(f"{url}?token={token}")
-    page.locator('.jp-MarkdownViewer a[href*="02_load_and_inspect"]').first.click()
-    expect(page.locator(".jp-Notebook h1")).to_contain_text("Load a speech model")
+    page.locator('.jp-MarkdownViewer a[href*="01_start_here"]').first.click()
+    expect(page.locator(".jp-Notebook h1")).to_contain_text("01 · ")
 
 
 def test_an_uploaded_voice_reaches_the_players_and_the_sliders(page, lab, tmp_path):
@@ -103,10 +103,8 @@ def test_an_uploaded_voice_reaches_the_players_and_the_sliders(page, lab, tmp_pa
     soundfile.write(tmp_path / "my voice.mp3", stereo, 44_100)
     run_notebook(page, lab, "05_stream_an_lstm")
     cell = scroll_to(page, "show.recording")
-    with page.expect_file_chooser() as chooser:
-        cell.locator(".widget-upload").click()
-    chooser.value.set_files(tmp_path / "my voice.mp3")
-    expect(cell.locator(".widget-upload")).to_contain_text("(1)")
+    cell.get_by_label("Your audio").set_input_files(tmp_path / "my voice.mp3")
+    expect(cell.get_by_role("status")).to_have_text("Saved my voice.mp3.")
     assert page.evaluate("window.jupyterapp.commands.execute('notebook:run-all-cells')")
     expect(scroll_to(page, "show.recording")).to_contain_text("my voice.mp3: 2.5 seconds")
     player = scroll_to(page, "ipywidgets.interact").locator("audio").first
@@ -123,8 +121,10 @@ def test_an_uploaded_voice_reaches_the_players_and_the_sliders(page, lab, tmp_pa
 def test_a_row_of_the_error_index_opens_its_section(page, lab):
     url, token = lab
     page.goto(f"{url}lab/workspaces/errors/tree/docs/errors.md?token={token}")
-    page.locator("tr", has_text="accessed as I64").get_by_role("link").click()
-    expect(page.locator(".jp-Notebook h2", has_text="not an ordinary integer")).to_be_in_viewport()
+    ((one,),) = ax.explain("Protobuf parsing failed").causes.values()
+    page.locator("li", has_text=one.cause).get_by_role("link").click()
+    heading = page.locator(".jp-Notebook h2", has_text=one.section.replace("`", ""))
+    expect(heading).to_be_in_viewport()
 
 
 def test_netron_draws_the_graph(page, lab):
@@ -183,26 +183,28 @@ def test_bring_your_own_model_by_upload_and_by_path(page, lab, tmp_path):
             const model = {NOTEBOOK}.content.model.sharedModel;
             const at = text => model.cells.findIndex(cell => cell.getSource().startsWith(text));
             model.deleteCellRange(at("If it sounds or looks"), model.cells.length);
-            model.deleteCellRange(at("## A graph does not"), at("## Your turn"));
+            model.deleteCellRange(at("## The task"), at("If all five checks"));
         }}"""
     )
     run_with(TARGET="onnxruntime")
-    expect(scroll_to(page, "def choose")).to_contain_text("NO MODEL WAS GIVEN, so this is")
+    expect(scroll_to(page, "show.chosen_files")).to_contain_text("NO MODEL WAS GIVEN, so this is")
 
-    cell = scroll_to(page, "FileUpload")
-    with page.expect_file_chooser() as chooser:
-        cell.locator(".widget-upload").click()
-    chooser.value.set_files([tmp_path / "mine.onnx", tmp_path / "voice.wav"])
-    expect(cell.locator(".widget-label")).to_contain_text(re.compile("Saved.*mine.*Saved.*voice"))
-    run_with(CHUNK=256, CONTEXT=256)
-    expect(scroll_to(page, "def choose")).to_contain_text("MODEL: mine.onnx")
+    cell = scroll_to(page, "show.upload_button")
+    with (tmp_path / "huge.onnx").open("wb") as file:
+        file.truncate(2_100_000_000)
+    files = [tmp_path / name for name in ("mine.onnx", "huge.onnx", "voice.wav")]
+    cell.get_by_label("Your files").set_input_files(files)
+    said = re.compile("Saved mine.*huge.onnx is too large.*Saved voice")
+    expect(cell.get_by_role("status")).to_contain_text(said)
+    run_with(CHUNK=256, CONTEXT=256, SAMPLE_RATE=16000)
+    expect(scroll_to(page, "show.chosen_files")).to_contain_text("MODEL: mine.onnx")
     expect(scroll_to(page, "result.save")).to_contain_text("Saved mine_onnxruntime:")
     player = scroll_to(page, "show.outputs").locator("audio").last
     page.wait_for_function("a => Math.abs(a.duration - 3) < 0.2", arg=player.element_handle())
 
     silero = {"SHAPES": {"input": [1, 576]}, "VALUES": {"sr": 16000}, "CHUNK": 512, "CONTEXT": 64}
     run_with(MODEL=str(fetched("silero_vad")), **silero)
-    expect(scroll_to(page, "def choose")).to_contain_text("silero_vad.onnx (not ['mine.onnx'])")
+    expect(scroll_to(page, "show.chosen_files")).to_contain_text("silero_vad.onnx (not ['mine.onnx'])")
     expect(scroll_to(page, "**cutting")).to_contain_text("'input' has shape [1, 576]")
     expect(scroll_to(page, "result.save")).to_contain_text("Saved silero_vad_onnxruntime:")
     expect(scroll_to(page, "show.outputs").locator("img")).to_be_visible()

@@ -1,6 +1,5 @@
 """The notebooks' own helpers: evidence, optional downloads and the reader's recording."""
 
-import datetime
 import doctest
 import sys
 
@@ -10,7 +9,6 @@ import pytest
 import audionnx as ax
 from audionnx import show
 from audionnx.core.errors import require
-from audionnx.show import widgets
 from audionnx.show.optional import SKIPPED
 
 
@@ -41,23 +39,6 @@ def test_a_missing_download_skips_a_cell_unless_all_is_required(tmp_path, monkey
     monkeypatch.setenv("AUDIONNX_REQUIRE_ALL", "1")
     with pytest.raises(ax.DownloadError):
         show.available("gtcrn")
-
-
-def test_an_upload_wins_until_it_is_forgotten(tmp_path, monkeypatch):
-    buttons = []
-    monkeypatch.setattr(widgets, "display", buttons.append)
-    first, second = tmp_path / "first.wav", tmp_path / "second.wav"
-    assert show.recording(first) == first
-    upload = {"name": "../memo.m4a", "type": "", "size": 5, "content": memoryview(b"sound")}
-    buttons[0].value = [upload | {"last_modified": datetime.datetime.now(datetime.UTC)}]
-    saved = show.recording(first)
-    assert (saved.name, saved.read_bytes()) == ("memo.m4a", b"sound")
-    assert saved.parent.name.startswith("audionnx-")
-    assert show.recording(second) == second
-    buttons[-1].value = buttons[0].value
-    assert show.recording(second).name == "memo.m4a"
-    buttons[-1].click()  # the one that forgets it
-    assert show.recording(second) == second
 
 
 def test_a_missing_runtime_is_skipped_but_another_error_is_not(monkeypatch, capsys):

@@ -1,7 +1,5 @@
 """Notebook 25's cells, run out of order as a reader may run them."""
 
-import shutil
-
 import nbformat
 import pytest
 
@@ -9,7 +7,7 @@ import audionnx as ax
 from helpers import ROOT, parse
 
 CELLS = nbformat.read(ROOT / "notebooks" / "25_capstone_your_own_model.ipynb", 4).cells
-CHOOSE, REPAIR, SAVE = "def choose", "**cutting", "result.save("
+CHOOSE, REPAIR, SAVE = "show.chosen_files", "**cutting", "result.save("
 
 
 def run(names, *marks):
@@ -25,7 +23,7 @@ def names(tmp_path, monkeypatch):
     model = parse("g (float[1, T, 80] x) => (float[1, T, 80] y) { y = Neg(x) }")
     for path in ("uploads/first.onnx", "second.onnx"):
         ax.save_model(model, path)
-    run(names := {}, "def run_script", 'TARGET = "openvino"', "FileUpload")
+    run(names := {}, "def run_script", 'TARGET = "tract"')
     return names | {"TARGET": "onnxruntime"}
 
 
@@ -40,11 +38,9 @@ def test_a_failed_repair_leaves_nothing_to_save(names, tmp_path):
     assert not (tmp_path / "second_onnxruntime").exists()
 
 
-@pytest.mark.parametrize("setting", [{"MODEL": "second.onnx"}, {"AUDIO": False}])
-def test_a_leftover_upload_can_be_left_out(names, setting):
-    shutil.copy(ax.data_path("speech.flac"), "uploads")
-    run(names, CHOOSE)
-    assert names["audio_file"].name == "speech.flac"
-    names |= setting
-    run(names, CHOOSE)
-    assert names["audio_file"] is None
+def test_state_whose_sizes_the_file_leaves_open_takes_those_that_are_given():
+    model = parse(
+        "g (float[1, 4] x, float[?, ?] state) => (float[1, 4] y, float[?, ?] next_state)"
+        " { y = Add(x, state)  next_state = Tanh(y) }"
+    )
+    assert ax.repair(model, "onnxruntime", shapes={"state": [1, 4]}).check.matches

@@ -37,8 +37,6 @@ def execute(options: argparse.Namespace) -> int:
         "--LabApp.default_url=/lab/tree/notebooks/README.md",
         # Shows the index as a page with links, and keeps JupyterLab from asking about news.
         f"--LabApp.app_settings_dir={Path(__file__).with_name('lab_settings')}",
-        # Tornado's own limit of 10 MB would drop a model from an upload button, without a word.
-        f"--ServerApp.tornado_settings={ {'websocket_max_message_size': 1 << 30} }",
     ]
     if hasattr(os, "geteuid") and os.geteuid() == 0:  # as in most containers
         command.append("--allow-root")

@@ -25,7 +25,8 @@ from audionnx.show.plots import (
     waveform,
 )
 from audionnx.show.trail import trail
-from audionnx.show.widgets import netron, players, recording
+from audionnx.show.uploads import chosen_files, recording, upload_button
+from audionnx.show.widgets import netron, players
 
 __all__ = [
     "BLUE",
@@ -38,6 +39,7 @@ __all__ = [
     "available",
     "bars",
     "check",
+    "chosen_files",
     "close",
     "draw_boxes",
     "expect_error",
@@ -55,5 +57,6 @@ __all__ = [
     "speech",
     "table",
     "trail",
+    "upload_button",
     "waveform",
 ]

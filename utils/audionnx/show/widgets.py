@@ -1,17 +1,14 @@
-"""What needs a live page: audio players, an upload button and Netron."""
+"""What needs a live page: audio players and Netron."""
 
 import atexit
 import base64
-import functools
 import html
 import io
-import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import soundfile
@@ -20,7 +17,6 @@ from IPython.display import IFrame, display
 
 from audionnx.core.audio import as_audio
 from audionnx.core.errors import AudionnxError, require
-from audionnx.core.files import as_path
 from audionnx.core.model import ModelLike, as_model
 
 MP3_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
@@ -64,43 +60,6 @@ def _player(label: str, audio: np.ndarray, sample_rate: int) -> str:
     soundfile.write(encoded, np.clip(audio, -1, 1), sample_rate, format="MP3")
     source = f"data:audio/mpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"
     return f'<div><div>{caption}</div><audio controls src="{source}"></audio></div>'
-
-
-def recording(path: str | os.PathLike[str]) -> Path:
-    """Show an upload button. Gives the file that was last uploaded with it, or else `path`.
-
-    The upload outlives a second run of the cell, so Run All works on it. To forget it,
-    press the button that then appears and run the cell again, or change `path`.
-
-    Args:
-        path: The recording to use until one is uploaded.
-
-    Example:
-        >>> from audionnx import show
-        >>> chosen = show.recording("interview.m4a")  # doctest: +ELLIPSIS
-        FileUpload(...)
-        >>> chosen.name
-        'interview.m4a'
-    """
-    button, forget, folder = _upload_button(Path(path))
-    display(button)
-    if not button.value:
-        return as_path(path)
-    display(forget)
-    upload = button.value[-1]
-    saved = Path(folder.name) / (Path(upload["name"]).name.strip(".") or "upload")
-    saved.write_bytes(upload["content"])
-    return saved
-
-
-@functools.lru_cache(maxsize=1)
-def _upload_button(path: Path) -> tuple[Any, Any, tempfile.TemporaryDirectory[str]]:
-    widgets = require("ipywidgets", "show")
-    button = widgets.FileUpload(description="Your audio")
-    forget = widgets.Button(description="Forget the upload")
-    forget.on_click(lambda _: setattr(button, "value", ()))
-    folder = tempfile.TemporaryDirectory(prefix="audionnx-", ignore_cleanup_errors=True)
-    return button, forget, folder
 
 
 def netron(model: ModelLike, height: int = 480) -> IFrame:

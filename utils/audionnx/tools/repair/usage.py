@@ -95,7 +95,8 @@ def _from_feeds(original: onnx.ModelProto, fixed: onnx.ModelProto, request: Requ
             made_up.pop(name, None)
         calls[0] |= made_up
 
-    given = {} if halves else {name: calls[0][name] for name in state if name in calls[0]}
+    given = {name: calls[0][name] for name in state if name in calls[0]}
+    given = {} if halves else _zeros_of_stated_shape(fixed, state, request) | given
     wiring = Wiring(original, state, request.values, given)
     if halves:  # finding them again would be slow
         wiring.kept = Kept(halves.kept, halves.flag, halves.later_flag)
@@ -115,6 +116,18 @@ def _from_feeds(original: onnx.ModelProto, fixed: onnx.ModelProto, request: Requ
         trial = trial.but(trial.calls, "made-up feeds")
     start, guesses = _start(wiring, trial.calls[0], halves)
     return Usage(trial, state, start, set(given), halves, set(made_up), guesses)
+
+
+def _zeros_of_stated_shape(
+    fixed: onnx.ModelProto, state: dict[str, str], request: Request
+) -> Arrays:
+    """The original may leave the sizes of its state open."""
+    specs = input_specs(fixed)
+    return {
+        name: np.zeros(shape, specs[name].dtype)  # type: ignore[arg-type]
+        for name, shape in request.shapes.items()
+        if name in state and all(isinstance(size, int) for size in shape)
+    }
 
 
 def _made_up(model: onnx.ModelProto, given: Arrays, request: Request) -> Arrays:
