@@ -204,7 +204,9 @@ def test_bring_your_own_model_by_upload_and_by_path(page, lab, tmp_path):
 
     silero = {"SHAPES": {"input": [1, 576]}, "VALUES": {"sr": 16000}, "CHUNK": 512, "CONTEXT": 64}
     run_with(MODEL=str(fetched("silero_vad")), **silero)
-    expect(scroll_to(page, "show.chosen_files")).to_contain_text("silero_vad.onnx (not ['mine.onnx'])")
+    expect(scroll_to(page, "show.chosen_files")).to_contain_text(
+        "silero_vad.onnx (not ['mine.onnx'])"
+    )
     expect(scroll_to(page, "**cutting")).to_contain_text("'input' has shape [1, 576]")
     expect(scroll_to(page, "result.save")).to_contain_text("Saved silero_vad_onnxruntime:")
     expect(scroll_to(page, "show.outputs").locator("img")).to_be_visible()
