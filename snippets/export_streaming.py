@@ -23,8 +23,8 @@ def export_streaming(module, path, example, state, time_axis, sizes=(1, 7)):
         input_names=["chunk", *names],
         output_names=["result", *(f"next_{name}" for name in names)],
         dynamic_axes={"chunk": {time_axis: "steps_in"}, "result": {time_axis: "steps_out"}},
-        opset_version=17,
-        dynamo=False,  # the newer exporter fixes a recurrent layer's length
+        opset_version=18,
+        dynamo=False,  # the newer exporter can tie a GRU or an LSTM to one length
     )
     session, whole = ort.InferenceSession(path), module(example, *state)[0].detach().numpy()
     for size in sizes:

@@ -1,4 +1,4 @@
-"""Fix a model's input shapes and values, and fold what they decide."""
+"""Set the shapes and values of a model's inputs, and fold the constants."""
 
 import numpy as np
 import onnx_ir as ir
@@ -6,7 +6,7 @@ import onnxscript.optimizer
 
 
 def fix_and_fold(source, target, shapes, values):
-    """Write a copy of a model with input shapes fixed, values bound, and constants folded."""
+    """Write a copy of a model with these input shapes, and these inputs made constant."""
     model = ir.load(source)
     names = [value.name for value in model.graph.inputs]
     if unknown := [name for name in (*shapes, *values) if name not in names]:
@@ -24,11 +24,11 @@ def fix_and_fold(source, target, shapes, values):
             model.graph.register_initializer(value)
     for node in model.graph.all_nodes():
         for value in node.outputs:
-            value.shape = None  # stale now, and tract enforces them
+            value.shape = None  # out of date now, and tract would enforce them
     onnxscript.optimizer.fold_constants(  # not optimize(), which deletes tiny constants
         model,
         onnx_shape_inference=True,
-        should_fold=lambda node: node.op_type == "ConstantOfShape" or None,
+        should_fold=lambda node: True if node.op_type == "ConstantOfShape" else None,
     )
     onnxscript.optimizer.remove_unused_nodes(model)
     ir.save(model, target)

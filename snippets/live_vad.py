@@ -19,8 +19,8 @@ class LiveVad:
         if {shapes[name][-1] for name in names} != {128} or not (self.sr or sample_rate == 16_000):
             raise ValueError(f"This is not Silero 5 or 6 for {sample_rate} Hz. It takes {shapes}.")
         self.state = {name: np.zeros((shapes[name][0], 1, 128), np.float32) for name in names}
-        refills = {"state": "stateN", "h": "hn", "c": "cn"}
-        self.outputs = [self.session.get_outputs()[0].name, *(refills[name] for name in names)]
+        state_map = {"state": "stateN", "h": "hn", "c": "cn"}  # input: the output that feeds it
+        self.outputs = [self.session.get_outputs()[0].name, *(state_map[name] for name in names)]
         self.waiting = np.zeros(self.context, np.float32)
 
     def push(self, samples):
