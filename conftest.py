@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import runpy
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from audionnx.tools.ports.examples import fetch_crates
 from exercise_checks import ExerciseChecks
 
 os.environ["AUDIONNX_NO_PROGRESS"] = "1"  # a bar on a slow machine would count as output
-CRATES = "the Rust crates"
+CRATES, BROWSER = "the Rust crates", "Chromium and onnxruntime-web"
 OFFLINE = {
     "AUDIONNX_OFFLINE": "1",
     "CARGO_NET_OFFLINE": "true",
@@ -29,6 +30,10 @@ OFFLINE = {
 @functools.cache
 def missing_download(name: str) -> str | None:
     try:
+        if name == BROWSER:
+            ax.install_node_port()
+            drive = runpy.run_path(str(ax.example_path("browser") / "drive.py"))
+            return None if drive["find_chromium"]() else "It needs Chromium or Chrome."
         fetch_crates() if name == CRATES else ax.model_path(name)
     except ax.DownloadError as error:
         return f"It needs a file that cannot be had. {error}"
@@ -40,7 +45,9 @@ def required_downloads(notebook: pytest.Collector) -> list[str]:
     code = "\n".join(cell.source for cell in notebook.nb.cells if cell.cell_type == "code")
     optional = " ".join(re.findall(r"show\.available\((.*?)\)", code, re.DOTALL))
     names = re.findall(r'ax\.model_path\(\s*"([\w.-]+)"', code)
-    return [n for n in names if f'"{n}"' not in optional] + [CRATES] * ("build_rust_port" in code)
+    signs = {CRATES: "build_rust_port", BROWSER: "in_chromium"}
+    programs = [program for program, sign in signs.items() if sign in code]
+    return [name for name in names if f'"{name}"' not in optional] + programs
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:

@@ -29,7 +29,7 @@ def execute(options: argparse.Namespace) -> int:
         if shutil.which("node"):
             steps.append(ax.install_node_port)
         else:
-            print("Node.js is not installed, so notebook 22 will not run its port.")
+            print("Node.js is not installed, so notebook 24 will not run.")
         if shutil.which("cargo"):
             steps.append(ax.build_rust_port)
         else:

@@ -37,7 +37,7 @@ def example_path(name: str) -> Path:
 
 
 def install_node_port() -> Path:
-    """The path of a copy of examples/node/replay.mjs, with its packages. See notebook 22.
+    """The path of a copy of examples/node/replay.mjs, with its packages. See notebook 24.
 
     npm installs them into the cache, once. Raises `DownloadError` if it cannot.
 
