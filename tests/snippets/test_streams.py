@@ -100,6 +100,19 @@ def test_recorded_context_stops_a_port_that_forgets_it(tmp_path):
         code.replay(file, forgetful)
 
 
+def test_the_fast_stream_ignores_outdated_shapes(tmp_path):
+    model = ax.parse_model("""g (float[n] x) => (float[n] y) <float[2] negated> {
+        negated = Neg(x)
+        size = Size(negated)
+        count = Cast <to = 1> (size)
+        y = Div(x, count)
+    }""")
+    onnx.save(model, path := tmp_path / "traced_at_two.onnx")
+    chunk = {"x": np.ones(4, "f")}
+    step = snippet("fast_stream").fast_stream(path, chunk, {}, {})
+    np.testing.assert_array_equal(step(chunk)["y"], [0.25] * 4)
+
+
 def test_the_fast_stream_binds_constants_and_carries_state(speech):
     for path, chunks, (start, wiring), constants in [
         (fetched("silero_vad"), windows(speech), SILERO_STATE, RATE),
