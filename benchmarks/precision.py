@@ -2,9 +2,12 @@
 
     python benchmarks/precision.py [FOLDER]
 
-The int8 files are kept in FOLDER, if one is given, and a second run only times them.
+`shrink` is tuned on the recording's first two passages. Every score is from other audio: the last
+three passages, the same in noise, and another speaker in real noise.
+The int8 files are kept in FOLDER, if one is given, and a second run only scores and times them.
 """
 
+import difflib
 import functools
 import json
 import logging
@@ -22,6 +25,7 @@ import audionnx as ax
 
 PROMPT, END = [50258, 50259, 50359, 50363], 50257
 ORIGINAL = {part: ax.model_path(f"whisper_tiny_{part}") for part in ("encoder", "decoder")}
+TUNED_UNTIL = 190_000  # a sample in the pause after the second passage
 Feeds = dict[str, np.ndarray]
 
 
@@ -59,14 +63,22 @@ def words(tokens: list[int]) -> list[str]:
     return [word.strip(".,;?!").lower() for word in text.split()]
 
 
-def main(folder: Path) -> None:
-    logging.disable(logging.WARNING)  # the quantizer's advice
-    speech = ax.load_audio(ax.data_path("speech.flac"))
-    padded = np.pad(speech, (0, 480_000 - len(speech)))[None]
-    (mel,) = ax.run(ax.whisper_features(), {"audio": padded}).values()
-    features = {"input_features": mel}
+def changed_words(wanted: list[str], found: list[str]) -> int:
+    """How many words were replaced, lost or added."""
+    edits = difflib.SequenceMatcher(None, wanted, found, autojunk=False).get_opcodes()
+    return sum(max(i2 - i1, j2 - j1) for kind, i1, i2, j1, j2 in edits if kind != "equal")
+
+
+def features_of(audio: np.ndarray) -> Feeds:
+    padded = np.pad(audio, (0, 480_000 - len(audio))).astype(np.float32)
+    return {"input_features": ax.run(ax.whisper_features(), {"audio": padded[None]})["features"]}
+
+
+def int8_files(folder: Path, tuning_audio: np.ndarray) -> dict[str, dict[str, Path]]:
+    """The encoder and the decoder of each version, made unless `folder` has them."""
+    features = features_of(tuning_audio)
     hidden = encode(session(ORIGINAL["encoder"]), features)
-    tokens, steps = decode(session(ORIGINAL["decoder"]), hidden)
+    _, steps = decode(session(ORIGINAL["decoder"]), hidden)
     # One step from each branch of the merged decoder, or the other would go unmeasured.
     feeds = {"encoder": [features], "decoder": [steps[0], steps[len(steps) // 2]]}
     judged = {"encoder": "last_hidden_state", "decoder": "logits"}
@@ -82,22 +94,39 @@ def main(folder: Path) -> None:
             result = ax.shrink(original, "int8", feeds[part], outputs=[judged[part]])
             print(f"The {part}'s search took {time.perf_counter() - start:.0f} s.\n{result}\n")
             ax.save_model(result.model, path)
+    return files
+
+
+def main(folder: Path) -> None:
+    logging.disable(logging.WARNING)  # the quantizer's advice
+    tuning_audio, unheard = np.split(ax.load_audio(ax.data_path("speech.flac")), [TUNED_UNTIL])
+    files = int8_files(folder, tuning_audio)
+    noisy = unheard + np.random.default_rng(0).normal(0, 0.01, len(unheard))
+    other_speaker = ax.load_audio(ax.model_path("gtcrn_mix.wav"))
+    clips = [features_of(audio) for audio in (unheard, noisy, other_speaker)]
 
     encoders, decoders = ({way: session(files[way][part]) for way in files} for part in ORIGINAL)
-    encoding = best_seconds({w: functools.partial(encode, encoders[w], features) for w in files}, 3)
-    decoding = best_seconds({w: functools.partial(decode, decoders[w], hidden) for w in files}, 3)
-    print("| | MB | encoder, dB | same words | encoder speed | decoder speed | whole |")
+    hidden = {way: [encode(encoders[way], clip) for clip in clips] for way in files}
+    said = {way: [words(decode(decoders[way], x)[0]) for x in hidden[way]] for way in files}
+    encoding = best_seconds({w: functools.partial(encode, encoders[w], clips[0]) for w in files}, 3)
+    decoding = best_seconds(
+        {w: functools.partial(decode, decoders[w], hidden["float32"][0]) for w in files}, 3
+    )
+    print("Words in float32, clean, in noise, other speaker:", *map(len, said["float32"]))
+    print("| | MB | encoder, worst dB | words changed | encoder speed | decoder speed | whole |")
     print("| :-- |" + " --: |" * 6)
     for way in files:
-        found = encode(encoders[way], features)
-        is_same = words(decode(decoders[way], found)[0]) == words(tokens)
+        changes = map(changed_words, said["float32"], said[way])
         whole = (encoding["float32"] + decoding["float32"]) / (encoding[way] + decoding[way])
         print(
             f"| {way} | {sum(path.stat().st_size for path in files[way].values()) / 1e6:.0f} "
-            f"| {ax.snr(hidden, found):.1f} | {is_same} "
+            f"| {min(map(ax.snr, hidden['float32'], hidden[way])):.1f} "
+            f"| {', '.join(map(str, changes))} "
             f"| {encoding['float32'] / encoding[way]:.2f} "
             f"| {decoding['float32'] / decoding[way]:.2f} | {whole:.2f} |"
         )
+    for way in files:
+        print(f"\n{way}:", *(" ".join(text) for text in said[way]), sep="\n  ")
 
 
 if __name__ == "__main__":

@@ -10,21 +10,22 @@ import onnxruntime
 from onnxruntime.quantization import QuantType, quantize_dynamic
 
 
-def layers_by_harm(path, chunks, state, refills):
+def layers_by_harm(path, chunks, state, state_map):
     """[(dB of the first output with only this node in int8, its name)], with the worst first.
-    `chunks` are feeds, `state` is the first state, and `refills` is {input: output}."""
+    `chunks` has each call's inputs, and `state` is the first state.
+    `state_map` is {state input: the output that becomes it on the next call}."""
     nodes = onnx.load(path).graph.node
     layers = [node.name for node in nodes if node.op_type in ("MatMul", "Gemm", "Conv", "LSTM")]
     has_subgraphs = any(node.op_type in ("If", "Loop", "Scan") for node in nodes)
     if has_subgraphs or not layers or "" in layers or len(set(layers)) < len(layers):
         raise ValueError("This needs layers with names of their own, and no If, Loop or Scan.")
 
-    def play(file):
+    def play(file):  # stream all the chunks, and carry the state
         session, carried, results = onnxruntime.InferenceSession(file), state, []
         names = [output.name for output in session.get_outputs()]
         for feeds in chunks:
             made = dict(zip(names, session.run(None, feeds | carried), strict=True))
-            carried = {name: made[output] for name, output in refills.items()}
+            carried = {name: made[output] for name, output in state_map.items()}
             results.append(made[names[0]].ravel())
         return np.concatenate(results).astype(float)
 

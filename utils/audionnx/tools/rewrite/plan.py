@@ -54,7 +54,7 @@ def rewrite(
         min_snr: Replaces the measured tolerance by this many decibels for each whole output.
         state: `{input: output}`, for a list of chunks. The default is what `find_state` finds.
         opset: Lower the copy to this opset, from 9 up, and to its IR version. What that opset
-            cannot express is listed in `.remaining`. See notebook 20.
+            cannot express is listed in `.remaining`. See notebook 21.
 
     Example:
         >>> import numpy as np

@@ -1,1 +1,1 @@
-"""Lower a model to an older opset. See notebook 20 and docs/precision.md."""
+"""Lower a model to an older opset. See notebook 21 and docs/old-runtimes.md."""
