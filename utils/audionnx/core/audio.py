@@ -51,6 +51,9 @@ def load_blocks(
 
     Blocks vary in length, and may be empty. An error is raised when the reading gets to it.
 
+    Args:
+        path, sample_rate, track, channel: As for `load_audio`.
+
     Example:
         >>> import audionnx as ax
         >>> sum(map(len, ax.load_blocks(ax.data_path("speech.flac")))) // 16000

@@ -23,6 +23,11 @@ class Segmenter:
     the speech has lasted `min_speech_ms`, and an end after `min_silence_ms`, or twice `pad_ms` if
     that is longer. So events lie in the past: keep your audio from `keep_from` on.
 
+    Args:
+        chunk, sample_rate: The samples in a chunk, and in a second.
+        threshold, end_threshold: The probabilities at which speech starts and ends.
+        min_silence_ms, min_speech_ms, pad_ms, max_speech_s: As for `find_segments`.
+
     Example:
         >>> import audionnx as ax
         >>> segmenter = ax.Segmenter()
