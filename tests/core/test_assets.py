@@ -6,7 +6,8 @@ import threading
 import pytest
 
 import audionnx as ax
-from audionnx import assets, cli
+from audionnx import cli
+from audionnx.core import assets
 
 CONTENT = b"weights" * 1000
 
@@ -58,6 +59,15 @@ def test_offline_names_the_file_and_where_to_put_it(served):
         ax.model_path("m")
     assert str(cached) in str(raised.value) and "AUDIONNX_MODELS" in str(raised.value)
     assert cli.main(["fetch", "m"]) == 1
+
+
+def test_fetch_copies_a_model_but_never_over_another_file(served, tmp_path):
+    command = ["fetch", "m", "--to", str(tmp_path / "here")]
+    assert cli.main(command) == cli.main(command) == 0
+    (copy,) = (tmp_path / "here").iterdir()
+    assert copy.read_bytes() == CONTENT
+    copy.write_text("mine")
+    assert cli.main(command) == 2 and copy.read_text() == "mine"
 
 
 def test_a_provided_folder_is_verified_and_never_written(served, monkeypatch):

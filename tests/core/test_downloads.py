@@ -8,7 +8,7 @@ import threading
 import pytest
 
 import audionnx as ax
-from audionnx import assets
+from audionnx.core import assets
 
 CONTENT = random.Random(0).randbytes(200_000)
 

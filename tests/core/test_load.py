@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 import audionnx as ax
-from audionnx.core import load
 from audionnx.core.report import escape_markdown
 from helpers import parse
 
@@ -107,7 +106,7 @@ def test_a_model_and_weights_linked_from_one_folder(external, tmp_path):
 
 
 def test_the_size_limit_counts_external_data(external, monkeypatch):
-    monkeypatch.setattr(load, "MAX_MODEL_BYTES", 2000)
+    monkeypatch.setattr("audionnx.core.model.MAX_MODEL_BYTES", 2000)
     with pytest.raises(ax.ModelFileError, match="over the limit"):
         ax.load_model(external)
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import audionnx as ax
-from audionnx import progress
+from audionnx.core import report
 from helpers import fetched
 
 NOISE = np.random.default_rng(0).uniform(-1, 1, 2000).astype(np.float32)
@@ -80,7 +80,8 @@ def test_windows_with_gaps_are_refused():
 
 def test_long_work_shows_progress(speech, monkeypatch, capsys):
     monkeypatch.delenv("AUDIONNX_NO_PROGRESS", raising=False)
-    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(report, "QUIET_SECONDS", 0)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     ax.StreamingStft().push(speech)
     ax.SileroVad().probabilities(speech)
     shown = capsys.readouterr().err
