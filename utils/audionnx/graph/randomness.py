@@ -1,4 +1,4 @@
-"""Turn a model's random numbers into inputs, so that a run can be repeated. See notebook 10."""
+"""Turn a model's random numbers into inputs, so that a run can be repeated. See notebook 13."""
 
 import itertools
 

@@ -92,7 +92,7 @@ def replay(model: ModelLike, feeds: Feeds) -> tuple[onnx.ModelProto, Arrays]:
     """A model without Random nodes, and feeds that hold the noise of one real run.
 
     Together they give the same result every time, in any runtime. A run that fails part of the
-    way is replayed up to its failure. See notebook 10.
+    way is replayed up to its failure. See notebook 13.
 
     Args:
         model: A path or an `onnx.ModelProto`.

@@ -1,4 +1,4 @@
-"""Rules that keep dynamic lengths within reach of tract's symbolic shapes. See notebook 12."""
+"""Rules that keep dynamic lengths within reach of tract's symbolic shapes. See notebook 13."""
 
 import re
 from fractions import Fraction
