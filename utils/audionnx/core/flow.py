@@ -3,7 +3,7 @@
 import collections
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -82,7 +82,7 @@ class Flow:
         given: TensorSpec,
         made: str,
         distances: Mapping[ir.Value, int],
-        entries: list[tuple[ir.Node, int]],
+        entries: Sequence[tuple[ir.Node, int]],
     ) -> Pair | None:
         """State takes in the signal, or counts. A length or a mask that is passed on does not."""
         distance = distances.get(self.outputs[made], math.inf)

@@ -46,7 +46,7 @@ def _in_words(figure: Figure) -> str:
     return "Plot: " + "; ".join(dict.fromkeys(" ".join(part.split()) for part in parts if part))
 
 
-if shell := get_ipython():
+if (shell := get_ipython()) and shell.display_formatter:
     plain_text = shell.display_formatter.formatters["text/plain"]
     plain_text.for_type(Figure, lambda figure, printer, _: printer.text(_in_words(figure)))
 
