@@ -2,15 +2,13 @@
 import js from "@eslint/js";
 import globals from "globals";
 
-const page = ["examples/browser/*.js", "snippets/*.js", "benchmarks/*.js"];
-
 export default [
   { ignores: ["**/node_modules/", "**/target/"] },
   js.configs.recommended,
   { rules: { eqeqeq: "error", "no-var": "error", "prefer-const": "error" } },
   { files: ["**/*.mjs"], languageOptions: { globals: globals.node } },
   {
-    files: page,
+    files: ["**/*.js"],
     languageOptions: { globals: { ...globals.browser, ...globals.audioWorklet } },
     rules: {
       // A file's name must stay text.
