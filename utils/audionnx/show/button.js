@@ -3,7 +3,9 @@ const PIECE = 1 << 20;
 
 /** @param {{model: any, el: HTMLElement}} widget */
 function render({ model, el }) {
-  const [label, input, status] = ["label", "input", "div"].map((tag) => document.createElement(tag));
+  const [label, input, status] = ["label", "input", "div"].map((tag) =>
+    document.createElement(tag),
+  );
   if (!(input instanceof HTMLInputElement)) return;
   input.type = "file";
   input.multiple = model.get("multiple");

@@ -48,7 +48,9 @@ function answers(message) {
 }
 
 document.addEventListener("DOMContentLoaded", () => {
-  const [box, output] = ["#error-message", "#error-answers"].map((id) => document.querySelector(id));
+  const [box, output] = ["#error-message", "#error-answers"].map((id) =>
+    document.querySelector(id),
+  );
   if (box instanceof HTMLTextAreaElement && output) {
     box.addEventListener("input", () => {
       const found = answers(box.value);
