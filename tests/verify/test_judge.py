@@ -42,6 +42,19 @@ def test_rounding_that_builds_up_in_a_saturated_cell_is_no_fault(speech):
     assert ax.compare(model, chunks, ["onnxruntime", "tract"], repeats=0).agree
 
 
+def test_a_shut_gate_may_leak_within_one_call_but_only_as_much_as_rounding_does():
+    def holder(bias):
+        return parse(f"""g (float[400, 1, 1] x, float[1, 1, 1] h) => (float[400, 1, 1, 1] y)
+            <float[1, 3, 1] w = {{0, 0, 1}}, float[1, 3, 1] r = {{0, 0, 0}},
+             float[1, 6] b = {{{bias}, 0, 0, 0, 0, 0}}> {{
+            y = GRU <hidden_size = 1> (x, w, r, b, "", h) }}""")
+
+    feeds = {"x": np.full((400, 1, 1), -1, np.float32), "h": np.ones((1, 1, 1), np.float32)}
+    with Judge(holder(30), as_trial(holder(30), feeds)) as judge:
+        assert judge.verdict(holder(30), "tract", vary=False).matches
+        assert judge.verdict(holder(10), "tract", vary=False).verdict == "differs"
+
+
 def test_a_fault_that_only_silence_shows_is_found():
     text = (
         "g (float[8] x) => (float[8] y) <float e = {{{}}}> "

@@ -100,6 +100,8 @@ _APPROXIMATED = {"Cos", "Elu", "Erf", "Gelu", "Log", "Mish", "Selu", "Sigmoid", 
 _APPROXIMATED |= {"Tanh", *RECURRENT}
 # A polynomial stops just short of 0 and of 1, every time. In a gate, that adds up over calls.
 _SATURATING = {"Sigmoid", "Tanh", *RECURRENT}
+# Within a recurrent layer it adds up over steps. Sigmoid(14.5) is 1 - 5e-7, where tract's stops.
+_GATE_LIMIT = 14.5
 _PRODUCTS = {"Conv", "ConvTranspose", "DFT", "Einsum", "Gemm", "MatMul", "STFT", *RECURRENT}
 _LONG_SUMS = {"CumSum", "GlobalAveragePool", "GroupNormalization", "InstanceNormalization"}
 _LONG_SUMS |= {"ReduceL1", "ReduceL2", "ReduceMean", "ReduceSum", "ReduceSumSquare"}
@@ -136,6 +138,8 @@ class _Disturber:
             elif name not in _EXACT and not bodies_of(node):
                 if name in _PRODUCTS | _LONG_SUMS and not self._is_exact(node.inputs[0]):
                     self._disturb_input(graph, node)
+                if name in ("GRU", "LSTM") and not {"activations", "clip"} & {*node.attributes}:
+                    node.attributes["clip"] = ir.AttrFloat32("clip", _GATE_LIMIT)
                 for value in node.outputs:
                     if value.dtype in _ERROR and is_used(value):
                         self._disturb_output(graph, node, value)
