@@ -71,7 +71,23 @@ def recurrent(op, attributes="", extra="", declared=""):
 
 POOL = """g (float[6, 2, 3] x) => (float[6, 2, M] y) { y = AveragePool
     <kernel_shape = [4], strides = [2], pads = [1, 1], ceil_mode = 1, count_include_pad = 1>(x) }"""
+
+
+def arithmetic(nodes):
+    return parse(f"""g (float[6, 2, 3] x) => (float[6, 2, 3] y)
+        <float zero = {{0}}, float ten = {{10}}, int64 up = {{3}}, int64 down = {{-3}}>
+        {{ {nodes} }}""")
+
+
+WHOLE = "t = Mul(x, ten) i = Cast <to = 7> (t) m = Mod(i, {}) y = Cast <to = 1> (m)"
+INFINITE = "r = Floor(x) d = Div(ten, r) n = IsInf {} (d) y = Where(n, zero, d)"
 SILENTLY_WRONG = {
+    "negative dividend": ("tract", arithmetic(WHOLE.format("up"))),
+    "negative divisor": ("tract", arithmetic(WHOLE.format("down"))),
+    "celu": ("tract", arithmetic("y = Celu <alpha = 2.0> (x)")),
+    "nan_to_num": ("openvino", arithmetic("d = Sqrt(x) n = IsNaN(d) y = Where(n, zero, d)")),
+    "infinity": ("openvino", arithmetic(INFINITE.format(""))),
+    "one infinity": ("openvino", arithmetic(INFINITE.format("<detect_negative = 0>"))),
     "reverse": ("tract", recurrent("GRU", ', direction = "reverse"')),
     "clip": ("tract", recurrent("LSTM", ", clip = 0.5")),
     "activations": ("tract", recurrent("GRU", ', activations = ["Sigmoid", "Relu"]')),
@@ -93,6 +109,13 @@ def test_a_hazard_is_real_and_is_cured_without_feeds(name):
     result = ax.rewrite(model, runtime)
     assert result.ok and not result.verified and not list(faults_in(result.model, runtime))
     assert is_right(result.model, feeds, expected, runtime)
+
+
+def test_the_padding_to_a_whole_hop_is_right_in_a_tract_stream():
+    model = parse("""g (float[T] x) => (float[1] y) <int64[1] hop = {4}> {
+        length = Shape(x)  minus = Neg(length)  pad = Mod(minus, hop)  y = Cast <to = 1> (pad) }""")
+    stream = ax.Stream(model, "tract")
+    assert [stream.step({"x": [0.0] * n})["y"].item() for n in (4, 5, 6, 7)] == [0, 3, 2, 1]
 
 
 def test_a_hazard_with_no_cure_is_not_called_ok():

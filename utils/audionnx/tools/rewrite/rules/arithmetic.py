@@ -1,10 +1,11 @@
-"""Rules for arithmetic that a runtime gets wrong only on loud audio, or at odd lengths."""
+"""Rules for arithmetic that a runtime gets wrong only on some values, or at odd lengths."""
 
 import numpy as np
 import onnx_ir as ir
 
 from audionnx.core.nodes import MOVES, attribute, constant, data_inputs, inputs, operator
 from audionnx.graph.builder import INT32, INT64, Builder
+from audionnx.tools.rewrite.opsets.integers import remainder
 from audionnx.tools.rewrite.rule import OPENVINO, TRACT, Replacement, cures, known_fault, rule
 
 
@@ -85,6 +86,24 @@ def plain_division(op: Builder, node: ir.Node) -> Replacement:
     return op.cast(result, INT64)
 
 
+def _may_wrap_a_negative(node: ir.Node) -> bool:
+    is_signed = node.outputs[0].dtype in (INT32, INT64, ir.DataType.INT16, ir.DataType.INT8)
+    return is_signed and not attribute(node, "fmod") and _length_signs(node.inputs[0]) != {1}
+
+
+@cures(TRACT, "gives a remainder the sign of the dividend", _may_wrap_a_negative)
+@rule("Mod", first=[TRACT])
+def signed_remainder(op: Builder, node: ir.Node) -> Replacement:
+    """A Mod of integers that may be negative is worked out by division.
+
+    As in Python, -1 % 3 is 2. tract gives -1.
+
+        before: Mod(a, b)
+        after:  a - a / b * b, plus b where that differs from b in sign
+    """
+    return remainder.replace(op, node) if _may_wrap_a_negative(node) else None
+
+
 def _rounds_a_length(node: ir.Node) -> bool:
     return bool(_length_signs(node.inputs[0]))
 
@@ -103,6 +122,53 @@ def plain_rounding(op: Builder, node: ir.Node) -> Replacement:
     if not _rounds_a_length(node):
         return None
     return op.copy(node, [op.ReduceSum(op.Unsqueeze(node.inputs[0], [0]), [0], keepdims=0)])
+
+
+def _has_an_alpha(node: ir.Node) -> bool:
+    return bool(attribute(node, "alpha", 1) != 1)
+
+
+@cures(TRACT, "leaves out a factor of alpha", _has_an_alpha)
+@rule("Celu", first=[TRACT])
+def scaled_celu(op: Builder, node: ir.Node) -> Replacement:
+    """A Celu with an alpha becomes an Elu.
+
+    before: Celu<alpha=2>(x)
+    after:  Elu(x / 2) * 2
+    """
+    if not _has_an_alpha(node):
+        return None
+    alpha = attribute(node, "alpha")
+    return op.Mul(op.Elu(op.Div(node.inputs[0], alpha)), alpha)
+
+
+def _steers_a_where(node: ir.Node) -> bool:
+    readers = node.outputs[0].consumers()
+    logic = [reader for reader in readers if operator(reader) in ("And", "Not", "Or", "Xor")]
+    return "Where" in map(operator, readers) or any(map(_steers_a_where, logic))
+
+
+@cures(OPENVINO, "may give zeros from the Where that reads this", _steers_a_where)
+@rule("IsInf", "IsNaN", first=[OPENVINO])
+def compared_with_itself(op: Builder, node: ir.Node) -> Replacement:
+    """An IsNaN or an IsInf before a Where, as in `nan_to_num`, becomes a comparison.
+
+    With fixed shapes, OpenVINO joins the two to the node before them, and loses that node's result.
+
+        before: Where(IsNaN(x), 0, x)
+        after:  Where(Not(Equal(x, x)), 0, x)
+    """
+    if not _steers_a_where(node):
+        return None
+    op.require_opset(11)
+    x = node.inputs[0]
+    if node.op_type == "IsNaN":
+        return op.Not(op.Equal(x, x))
+    is_high, is_low = (attribute(node, f"detect_{side}", 1) for side in ("positive", "negative"))
+    # Nothing equals NaN.
+    return op.Or(
+        op.Equal(x, np.inf if is_high else np.nan), op.Equal(x, -np.inf if is_low else np.nan)
+    )
 
 
 def _has_wide_constant(node: ir.Node) -> bool:
