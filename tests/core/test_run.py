@@ -71,3 +71,13 @@ def test_importing_is_light_and_turns_telemetry_off():
     )
     env = {name: value for name, value in os.environ.items() if "TELEMETRY" not in name}
     assert subprocess.run([sys.executable, "-c", program], env=env).returncode == 0
+
+
+def test_feeds_in_place_of_a_runtime_are_not_printed_whole():
+    with pytest.raises(ax.InputError, match="There is no runtime") as refusal:
+        ax.run(
+            ax.parse_model("g (float[N] x) => (float[N] y) { y = Neg(x) }"),
+            {"x": [1.0]},
+            {"x": np.ones(900)},
+        )
+    assert len(str(refusal.value)) < 300

@@ -151,7 +151,8 @@ def _recorded(model: onnx.ModelProto) -> dict[str, str] | None:
 
 def _some(outputs: Specs) -> str:
     more = len(outputs) - 2 * MAX_LISTED
-    return f"{[*outputs][: 2 * MAX_LISTED]}" + f" and {more} more" * (more > 0)
+    listed = str([*outputs][: 2 * MAX_LISTED])
+    return f"{listed} and {more} more" if more > 0 else listed
 
 
 def cannot_decide(pairs: list[Pair], state: Mapping[str, str]) -> InputError:

@@ -137,7 +137,7 @@ class Flow:
                 yield Evidence.OLDEST
         elif operator(node) in ("Scan", "Loop"):
             sequences = node.attributes.get_int("num_scan_inputs", 0)
-            carried = slot - 2 * (operator(node) == "Loop")
+            carried = slot - 2 if operator(node) == "Loop" else slot
             if slot < len(node.inputs) - sequences and carried in made_here:
                 yield Evidence.RECURRENT
         elif ATTENTION_SLOTS.get(operator(node), {}).get(slot) in made_here:

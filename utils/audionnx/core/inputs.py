@@ -276,7 +276,8 @@ def resized(model: onnx.ModelProto, feeds: Arrays, along: tuple[str, int], lengt
         is_namesake = symbol(name, axis) is not None and symbol(name, axis) == symbol(*along)
         if (name, axis) == along or (feeds[name].shape[axis] == old and (old > 1 or is_namesake)):
             array = changed[name]
-            widths = [(0, max(0, length - old) * (other == axis)) for other in range(array.ndim)]
+            widths = [(0, 0)] * array.ndim
+            widths[axis] = (0, max(0, length - old))
             padded = np.pad(array, widths, "wrap" if array.size else "constant")
             changed[name] = padded.take(np.arange(length), axis)
     for name, array in changed.items():
@@ -295,5 +296,5 @@ def _readers(model: onnx.ModelProto, name: str) -> Iterator[tuple[onnx.NodeProto
                 names.update(node.output)
     stored = stored_tensors(model)
     for node in nodes:
-        for other in [other for other in node.input if other in stored][:1]:
-            yield node, onnx.numpy_helper.to_array(stored[other])
+        if constants := [stored[other] for other in node.input if other in stored]:
+            yield node, onnx.numpy_helper.to_array(constants[0])

@@ -86,7 +86,8 @@ def as_model(model: ModelLike) -> onnx.ModelProto:
     """The model behind a helper's `model` argument. It may be the caller's own: never edit it."""
     if not isinstance(model, onnx.ModelProto):
         if not isinstance(model, str) and not hasattr(model, "__fspath__"):
-            hint = " Pass its .model." * isinstance(getattr(model, "model", 0), onnx.ModelProto)
+            is_result = isinstance(getattr(model, "model", None), onnx.ModelProto)
+            hint = " Pass its .model." if is_result else ""
             kind = type(model).__name__
             raise TypeError(f"model must be a path or onnx.ModelProto, not {kind}.{hint}")
         return load_model(model)
@@ -95,7 +96,7 @@ def as_model(model: ModelLike) -> onnx.ModelProto:
             "This ModelProto has no graph.", advice="Read the file with load_model(path)."
         )
     _check_nesting(model, "The model")
-    for tensor in filter(is_external, all_tensors(model)):
+    if tensor := next(filter(is_external, all_tensors(model)), None):
         raise ModelFileError(
             f"The weight {tensor.name!r} is stored outside this ModelProto.",
             tensor.name,

@@ -6,6 +6,7 @@ an older release.
 
 import pkgutil
 import re
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -193,7 +194,7 @@ def check_runtime(runtime: str) -> str:
     """The runtime's name without any release: `"onnxruntime"` for `"onnxruntime==1.18.0"`."""
     if not isinstance(runtime, str) or not (runtime in ADAPTERS or RELEASE.fullmatch(runtime)):
         raise InputError(
-            f"There is no runtime {runtime!r}. Choose from: {', '.join(ADAPTERS)}, "
+            f"There is no runtime {reprlib.repr(runtime)}. Choose from: {', '.join(ADAPTERS)}, "
             "or a release such as onnxruntime==1.18.0."
         )
     return runtime.partition("==")[0]

@@ -118,7 +118,7 @@ def output_specs(model: onnx.ModelProto) -> dict[str, TensorSpec]:
 def require_tensors(model: onnx.ModelProto, feature: str, *, outputs: bool = True) -> None:
     """Raise if `feature` would meet a sequence, a map or an optional value at the model's ends."""
     ends = [*input_specs(model).values(), *(output_specs(model).values() if outputs else ())]
-    for spec in (spec for spec in ends if spec.kind != "tensor"):
+    if spec := next((spec for spec in ends if spec.kind != "tensor"), None):
         raise InputError(
             f"{feature} can hold only tensors, and {spec.name!r} is of type {spec.kind}.",
             spec.name,
@@ -144,8 +144,9 @@ def check_feeds(
     if feeds.keys() != required.keys():
         check_names((name for name in feeds if name not in optional), required)
         feeds = {n: None for n, spec in required.items() if spec.kind == "optional"} | {**feeds}
-        for name in (name for name in required if name not in feeds):
-            raise InputError(f"Input {name!r} is missing: expected {required[name]}.", name)
+        for name, spec in required.items():
+            if name not in feeds:
+                raise InputError(f"Input {name!r} is missing: expected {spec}.", name)
         specs = {**optional, **required}
     return {name: specs[name].accept(value) for name, value in feeds.items()}
 

@@ -96,7 +96,8 @@ class SileroVad(Resumable):
             spec for spec in input_specs(self.model).values() if spec.name not in self.state
         )
         self._input, self._width = audio.name, int(audio.shape[-1])  # type: ignore[index, arg-type]
-        self.context = self.sample_rate // 250 * (self._width == self.sample_rate * 36 // 1000)
+        has_context = self._width == self.sample_rate * 36 // 1000  # 32 ms after 4 ms
+        self.context = self.sample_rate * 4 // 1000 if has_context else 0
         self.chunk = self._width - self.context
         # On tensors this small, plain allocation is quicker than ONNX Runtime's arena.
         self._live = self._stream("streamline", enable_cpu_mem_arena=False)

@@ -40,9 +40,8 @@ class Tolerance:
             if value is not None and not (
                 isinstance(value, numbers.Real) and float(value) >= least
             ):
-                raise InputError(
-                    f"{name} must be a number{' of 0 or more' * (least == 0)}, not {value!r}."
-                )
+                wanted = "a number of 0 or more" if least == 0 else "a number"
+                raise InputError(f"{name} must be {wanted}, not {value!r}.")
 
     @property
     def is_measured(self) -> bool:
@@ -181,7 +180,7 @@ def _beyond_rounding(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each value is judged alone, so that a fault in a few frames cannot hide in a long clip."""
     if measured is None:
-        measured = UNMEASURED * typical_size(reference) * (reference.dtype.kind == "f")
+        measured = UNMEASURED * typical_size(reference) if reference.dtype.kind == "f" else 0.0
     spread = np.broadcast_to(measured, reference.shape)
     if reference.dtype.kind != "f":
         # A decision, such as an ArgMax, may differ only where rounding was seen to change it.

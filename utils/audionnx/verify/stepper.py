@@ -57,8 +57,8 @@ class Stepper:
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         trace = self.trace(feeds)
-        for step in (step for step in trace.steps if step.problem):
-            raise RuntimeError(step.error)
+        if failed := [step for step in trace.steps if step.problem]:
+            raise RuntimeError(failed[0].error)
         return trace.outputs
 
     def trace(

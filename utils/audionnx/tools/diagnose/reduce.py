@@ -90,8 +90,8 @@ def reproducer(
         1
     """
     model_file, inputs_file = as_path(folder) / "model.onnx", as_path(folder) / "inputs.npz"
-    for path in (path for path in (model_file, inputs_file) if path.exists()):
-        raise FileExistsError(f"{path} exists. Choose another folder.")
+    if taken := [path for path in (model_file, inputs_file) if path.exists()]:
+        raise FileExistsError(f"{taken[0]} exists. Choose another folder.")
     model = as_model(model)
     with Tracer(model) as tracer:
         case = Case(model, model_feeds(model, feeds), runtime, options or {}, timeout, tracer)

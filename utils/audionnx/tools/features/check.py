@@ -153,11 +153,11 @@ def _explanation(search: Search, kind: str) -> tuple[Recipe | None, list[Mistake
     if search.explains(search.start):
         return search.start, []
     found = search.candidates(_other_defaults(search.start, kind))
-    for recipe in filter(search.explains, found):
+    if recipe := next(filter(search.explains, found), None):
         return search.simplest(recipe, refit=False), []
     found.sort(key=lambda recipe: len(mistakes_in(recipe, search.start)))
-    for recipe in (recipe for recipe in found if search.explains(recipe, refit=True)):
-        for ending in filter(search.explains, _endings(recipe)):
+    if recipe := next((one for one in found if search.explains(one, refit=True)), None):
+        if ending := next(filter(search.explains, _endings(recipe)), None):
             return search.simplest(ending, refit=False), []
         recipe = search.simplest(recipe, refit=True)
         return recipe, [Mistake("normalisation", _rescaling(search, recipe), "none")]

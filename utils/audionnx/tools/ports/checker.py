@@ -176,8 +176,8 @@ def _read_results(path: PathLike, vectors: Vectors) -> Results:
                 f"Give the port the file with SHA-256 {vectors.model_sha256}."
             )
         names = [case["name"] for case in content["cases"]]
-        for name in (name for name in names if names.count(name) > 1):
-            raise InputError(f"{Path(path).name} holds the case {name!r} twice. Write each once.")
+        if name := next((repr(name) for name in names if names.count(name) > 1), None):
+            raise InputError(f"{Path(path).name} holds the case {name} twice. Write each once.")
         return {
             case["name"]: [decode_tensors(chunk["outputs"]) for chunk in case["chunks"]]
             for case in content["cases"]

@@ -131,8 +131,10 @@ class Vectors(Report):
     def save_npz(self, folder: PathLike, *, overwrite: bool = False) -> list[Path]:
         """Write `<case>.npz` for each case, keyed `turn_N/<name>` as tract's command line reads."""
         paths = [as_path(folder) / f"{name}.npz" for name in _checked_names(self.cases)]
-        for path in (path for path in paths if path.exists() and not overwrite):
-            raise FileExistsError(f"{path} exists. Choose another folder, or pass overwrite=True.")
+        if taken := [path for path in paths if path.exists() and not overwrite]:
+            raise FileExistsError(
+                f"{taken[0]} exists. Choose another folder, or pass overwrite=True."
+            )
         for path, case in zip(paths, self.cases.values(), strict=True):
             arrays: Arrays = {}
             for index, turn in enumerate(case.chunks):
@@ -215,8 +217,8 @@ def record_vectors(
                 calls.append(wiring.copied(wiring.check(given)))
             turns = []
             for feeds, made in wiring.trial(calls, name).play(child.run, proto):
-                for tensor in (tensor for tensor, value in made.items() if np.isnan(value).any()):
-                    raise InputError(f"{tensor!r} is NaN in case {name!r}. Try diagnose on it.")
+                if bad := [tensor for tensor, value in made.items() if np.isnan(value).any()]:
+                    raise InputError(f"{bad[0]!r} is NaN in case {name!r}. Try diagnose on it.")
                 turns.append(Turn.of(feeds, made, wiring.state, wiring.kept))
                 bar.update()
             turns = _with_nodes(proto, turns, traced) if traced else turns

@@ -128,10 +128,10 @@ def failing_nodes(result: Rewritten) -> list[onnx.NodeProto]:
 def check(model: onnx.ModelProto, target: str, judge: Judge | None) -> Verdict:
     if judge is not None:
         found = judge.verdict(model, target)
-        if found.verdict == "matches":
-            for _, blocker in faults_in(model, check_runtime(target)):
-                doubt = f"It agreed on what was tried, but at {blocker.node!r} {blocker.reason}."
-                return dataclasses.replace(found, verdict="undecided", reason=doubt)
+        if found.matches and (faults := faults_in(model, check_runtime(target))):
+            _, blocker = faults[0]
+            doubt = f"It agreed on what was tried, but at {blocker.node!r} {blocker.reason}."
+            return dataclasses.replace(found, verdict="undecided", reason=doubt)
         return found
     if failure := attempt(model, Trial("nothing", []), target).failure:
         return Verdict.of_failure(failure)

@@ -180,9 +180,8 @@ def joined(line: Timeline, body: Signal, part: Any, at_start: bool) -> Signal:
     is_head, array = isinstance(part, Signal), array_of(part)
     count = int(part.length[0]) if is_head else offline_shape(part)[axis]
     if array is not None and array.min() == array.max():
-        return padded(
-            line, body, count * at_start, count * (not at_start), "constant", array.flat[0].item()
-        )
+        before, after = (count, 0) if at_start else (0, count)
+        return padded(line, body, before, after, "constant", array.flat[0].item())
     if is_head and (not at_start or part.steps != body.steps):
         raise Blocked("moves the recording's first steps to another time")
     if at_start:

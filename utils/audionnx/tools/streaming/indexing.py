@@ -149,7 +149,7 @@ def gather(line: Timeline, node: ir.Node, source: Any, indices: Any) -> Any:
     if axis != source.axis:
         if isinstance(indices, Signal):
             raise Blocked("sets every step against every other", ATTENTION)
-        moved = (len(offline_shape(indices)) - 1) * (axis < source.axis)
+        moved = len(offline_shape(indices)) - 1 if axis < source.axis else 0
         return framewise.apply(line, node, [source, indices], source.axis + moved)
     if not isinstance(indices, Signal):
         raise Blocked("picks single steps out of the recording", KEEP_ALL)

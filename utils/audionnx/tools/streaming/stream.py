@@ -267,7 +267,7 @@ def _span(array: np.ndarray, axis: int, start: int, stop: int | None) -> np.ndar
 def _chunk_of(array: np.ndarray, axis: int, steps: int) -> np.ndarray:
     chunk = _span(array, axis, 0, steps)
     if missing := steps - chunk.shape[axis]:
-        chunk = np.pad(chunk, [(0, missing * (place == axis)) for place in range(chunk.ndim)])
+        chunk = np.pad(chunk, [(0, missing if at == axis else 0) for at in range(chunk.ndim)])
     return np.ascontiguousarray(chunk)
 
 

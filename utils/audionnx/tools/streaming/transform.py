@@ -19,7 +19,7 @@ from audionnx.core.model import (
     quiet_libraries,
     without_recorded_shapes,
 )
-from audionnx.core.nodes import node_name
+from audionnx.core.nodes import default_opset, node_name
 from audionnx.core.session import Outcome, Session, Setup
 from audionnx.core.signature import Arrays, Feeds, TensorSpec, input_specs, model_feeds
 from audionnx.core.state import Trial
@@ -150,7 +150,7 @@ def _affordable_calls(line: Timeline) -> int:
 
 def _prepared(original: onnx.ModelProto) -> ir.Model:
     proto = inlined(without_recorded_shapes(original))
-    opset = max((o.version for o in proto.opset_import if o.domain in ("", "ai.onnx")), default=0)
+    opset = default_opset(proto)
     if 0 < opset < OLDEST_OPSET:
         try:
             proto = onnx.version_converter.convert_version(proto, OLDEST_OPSET)

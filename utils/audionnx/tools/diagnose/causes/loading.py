@@ -124,8 +124,8 @@ def broken_graph(case: Case) -> Hypothesis | None:
     known.update(tensor.name for graph in inner for tensor in graph.initializer)
     known.update(sparse.values.name for graph in inner for sparse in graph.sparse_initializer)
     for index, node in enumerate(case.tracer.nodes):
-        for name in (name for name in node.input if name not in known):
+        if missing := [name for name in node.input if name not in known]:
             step = case.step_at(index)
-            cause = f"{mention(step)} reads {name!r}, which nothing in the graph makes."
+            cause = f"{mention(step)} reads {missing[0]!r}, which nothing in the graph makes."
             return at(step, "invalid_graph", cause, "Undo the edit that removed or renamed it.")
     return None

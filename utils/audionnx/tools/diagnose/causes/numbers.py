@@ -66,11 +66,11 @@ def spoiled_result(case: Case) -> Hypothesis | None:
             return _first_bad_number(case, [value], f"that reaches {share} of output {name!r}")
     # What only a Where reads may be masked on purpose.
     found = ancestry(results, lambda v: not v.step or v.step.op not in ("Where", "Shape"))
-    for value in filter(_hides_a_number, found):
-        effect = f"{mention(value)} hides it in an ordinary-looking {value.dtype}"
-        return _first_bad_number(case, path_to(value, found), effect)
-    for value in (value for value in found if value.is_input and value.nans):
-        return _first_bad_number(case, [value], "the outputs hide it, so they mean little")
+    if hider := next(filter(_hides_a_number, found), None):
+        effect = f"{mention(hider)} hides it in an ordinary-looking {hider.dtype}"
+        return _first_bad_number(case, path_to(hider, found), effect)
+    if spoiled := [value for value in found if value.is_input and value.nans]:
+        return _first_bad_number(case, spoiled[:1], "the outputs hide it, so they mean little")
     return None
 
 

@@ -178,7 +178,7 @@ def _earlier_mistake(case: Case, step: Step) -> Hypothesis | None:
         if part.symptom(part) != Symptom("wrong result"):
             return None
         found = wrong_result(part)
-    for value in (v for v in upstream if v.step and v.step.name == found.origin):
+    if value := next((v for v in upstream if v.step and v.step.name == found.origin), None):
         cause = (
             f"{case.runtime} gives up at {mention(step)}, but is already wrong at {mention(value)}."
         )

@@ -135,7 +135,7 @@ def axes_from_end(op: Builder, node: ir.Node) -> Replacement:
     axes = attribute(node, "axes") or constant(inputs(node, 4)[place])
     if axes is None or min(axes, default=0) >= 0:
         return None
-    rank = op.rank(inputs(node, 1)[0]) + len(axes) * (node.op_type == "Unsqueeze")
+    rank = op.rank(inputs(node, 1)[0]) + (len(axes) if node.op_type == "Unsqueeze" else 0)
     axes = [int(axis) % rank for axis in axes]
     if "axes" in node.attributes:
         return op.copy(node, given, axes=axes)
