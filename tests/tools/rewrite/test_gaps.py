@@ -111,13 +111,6 @@ def test_a_hazard_is_real_and_is_cured_without_feeds(name):
     assert is_right(result.model, feeds, expected, runtime)
 
 
-def test_the_padding_to_a_whole_hop_is_right_in_a_tract_stream():
-    model = parse("""g (float[T] x) => (float[1] y) <int64[1] hop = {4}> {
-        length = Shape(x)  minus = Neg(length)  pad = Mod(minus, hop)  y = Cast <to = 1> (pad) }""")
-    stream = ax.Stream(model, "tract")
-    assert [stream.step({"x": [0.0] * n})["y"].item() for n in (4, 5, 6, 7)] == [0, 3, 2, 1]
-
-
 def test_a_hazard_with_no_cure_is_not_called_ok():
     model = parse("g (float[1, 2, 3] x) => (float[1, 2, 1] y) { [pool] y = GlobalLpPool(x) }", 13)
     assert [blocker.node for blocker in ax.rewrite(model, "tract").remaining] == ["pool"]

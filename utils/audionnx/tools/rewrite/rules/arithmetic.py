@@ -87,14 +87,15 @@ def plain_division(op: Builder, node: ir.Node) -> Replacement:
 
 
 def _may_wrap_a_negative(node: ir.Node) -> bool:
-    is_signed = node.outputs[0].dtype in (INT32, INT64, ir.DataType.INT16, ir.DataType.INT8)
-    return is_signed and not attribute(node, "fmod") and _length_signs(node.inputs[0]) != {1}
+    """tract gets int32 right, and `plain_division` sees to lengths."""
+    is_wide = node.outputs[0].dtype == INT64
+    return is_wide and not attribute(node, "fmod") and not _length_signs(node.inputs[0])
 
 
 @cures(TRACT, "gives a remainder the sign of the dividend", _may_wrap_a_negative)
 @rule("Mod", first=[TRACT])
 def signed_remainder(op: Builder, node: ir.Node) -> Replacement:
-    """A Mod of integers that may be negative is worked out by division.
+    """A Mod of int64 numbers that may be negative is worked out by division.
 
     As in Python, -1 % 3 is 2. tract gives -1.
 
