@@ -2,11 +2,14 @@
 
 import functools
 import re
+import shlex
+import shutil
 import subprocess
 import sys
 import zipfile
 from urllib.parse import quote, unquote, urlsplit
 
+import numpy as np
 import pytest
 from bs4 import BeautifulSoup
 
@@ -115,4 +118,15 @@ def test_the_readmes_example_runs(capsys):
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     (example,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
     exec(example, {})
-    assert "True" in capsys.readouterr().out
+    assert "Agree: yes" in capsys.readouterr().out
+
+
+def test_the_readmes_commands_run_as_typed(tmp_path):
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    (commands,) = re.findall(r"```sh\n(audionnx .*?)```", readme, re.DOTALL)
+    (tmp_path / "data").mkdir()
+    shutil.copy(ax.data_path("speech.flac"), tmp_path / "data")
+    for command in commands.splitlines():
+        done = subprocess.run(shlex.split(command), cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == (1 if " doctor " in command else 0), done.stdout + done.stderr
+    assert 0.7 < np.mean(np.load(tmp_path / "results.npz")["output"] > 0.5) < 0.85

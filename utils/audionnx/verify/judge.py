@@ -1,4 +1,4 @@
-"""Does this run give what the original should? docs/verdicts.md has the rules."""
+"""Does this run give what the original should? docs/repair.md#what-verified-means has the rules."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace

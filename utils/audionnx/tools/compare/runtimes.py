@@ -140,7 +140,7 @@ def compare(
 ) -> Comparison:
     """Run a model in each runtime, in child processes, and compare the outputs and the times.
 
-    docs/verdicts.md says what each result is held against, and how closely.
+    docs/repair.md#what-verified-means says what each result is held against, and how closely.
 
     Args:
         model: A path or an `onnx.ModelProto`.
