@@ -79,3 +79,12 @@ def test_a_model_that_magnifies_rounding_is_undecided():
 def test_bisection():
     assert shortest_prefix(range(100), lambda some: 36 in some) == 37
     assert fewest(list(range(50)), lambda some: {3, 41} <= set(some)) == [3, 41]
+
+
+def test_a_random_model_is_checked_at_other_lengths():
+    text = "g (float[N] x) => (float[N] y) { n = RandomNormalLike(x)  y = Add(x, n) }"
+    model = parse(text)
+    with Judge(model, as_trial(model, {"x": np.ones(20, np.float32)})) as judge:
+        found = judge.verdict(model)
+    assert found.matches and "other lengths" in found.checked_on
+    assert not found.notes

@@ -152,7 +152,7 @@ class Judge:
         for kind, trials in self._variations.kinds(candidate, self._chosen):
             if kind not in self._chosen:
                 self._chosen[kind] = self._first_telling(trials)
-            if (trial := self._chosen[kind]) and _takes(candidate, trial, self.trial):
+            if (trial := self._chosen[kind]) and _takes(candidate, trial, self._given):
                 yield trial
 
     def _first_telling(self, trials: Iterable[Trial]) -> Trial | None:
