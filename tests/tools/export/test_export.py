@@ -4,21 +4,24 @@ import dataclasses
 import math
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
 
 import numpy as np
+import onnx
 import psutil
 import pytest
 
 import audionnx as ax
+from audionnx.core.state import Trial
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
-from audionnx.tools.export import child, search  # noqa: E402
+from audionnx.tools.export import child, search, survey, watch  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:Converting a tensor")
 
 
 class Calls(nn.Module):
@@ -44,11 +47,8 @@ FRAMES = [(noise(1, 9, 4),), (noise(1, 14, 4),)]
 
 @pytest.fixture
 def only_tracing(monkeypatch):
-    """The other exporters take seconds to find that they cannot help."""
-    routes = search._routes
-    monkeypatch.setattr(
-        search, "_routes", lambda *a: (r for r in routes(*a) if r[0].startswith("tracing"))
-    )
+    """The other ways take seconds to find that they cannot help."""
+    monkeypatch.setattr(search, "_routes", lambda *_: [("tracing", search.Exporter.trace)])
 
 
 def assert_right(result, module, *inputs):
@@ -86,10 +86,16 @@ def test_attention_and_python_numbers_follow_the_length():
     def attend(self, x):
         n = int(x.shape[1])
         x = F.pad(x, (0, 0, 0, math.ceil(n / 4) * 4 - n)) / (x.abs().max().item() + 1)
+        x = x * torch.tensor([n, 1, 2, 3]).clamp(max=50) / (x.data.abs().max() + 50)
         return self.attention(x, x, x)[0] / math.sqrt(len(x[0]))
 
     module = Calls(attend, attention=nn.MultiheadAttention(4, 2, batch_first=True))
     assert_right(ax.export(module, FRAMES), module, noise(1, 5, 4), 9 * noise(1, 77, 4))
+
+
+def test_a_count_in_int32_can_end_a_slice(only_tracing):
+    module = Calls(lambda _, x: x[:, 1 : (x > -1e9).sum().int().item() // 2])
+    assert_right(ax.export(module, WAVES), module, noise(1, 50))
 
 
 def test_a_long_length_is_scaled_as_exactly_as_in_python():
@@ -97,27 +103,30 @@ def test_a_long_length_is_scaled_as_exactly_as_in_python():
     assert_right(ax.export(module, WAVES), module, *(noise(1, n) for n in range(100, 3000, 100)))
 
 
-def test_branches_on_a_large_hop_a_far_length_and_the_level_become_ifs():
+def test_branches_on_a_large_hop_and_the_level_become_ifs():
     def branchy(self, x):
         if x.shape[1] % 441 == 0:
             x = x + 1
-        if (x.shape[1] // 160) > 100:
-            x = x.flip(1)
         if x.abs().max() > 5:
             x = x / 7
         return self.conv(x)
 
     module = Calls(branchy, conv=nn.Conv1d(1, 1, 64, 64))
     result = ax.export(module, WAVES)
-    inputs = [gain * noise(1, n) for n in (882, 883, 441 * 40, 17_000) for gain in (1, 50)]
+    inputs = [gain * noise(1, n) for n in (882, 883, 441 * 40) for gain in (1, 50)]
     assert_right(result, module, *inputs)
     assert sum(math.prod(weight.dims) for weight in result.model.graph.initializer) < 2 * 64
 
 
-def test_a_branch_on_the_batch():
-    module = Calls(lambda _, x: x - x.mean(0) if x.shape[0] > 6 else x.tanh())
+def test_branches_on_the_batch_and_on_a_far_length():
+    def branchy(self, x):
+        if x.shape[0] > 6:
+            return x - x.mean(0)
+        return x.flip(1) if x.shape[1] // 160 > 100 else x + 1
+
+    module = Calls(branchy)
     result = ax.export(module, [(noise(1, 20),), (noise(2, 31),)])
-    assert_right(result, module, noise(1, 9), noise(6, 9), noise(7, 50))
+    assert_right(result, module, noise(1, 9), noise(6, 9), noise(7, 50), noise(2, 17_000))
 
 
 def test_state_goes_into_a_stream_and_the_module_keeps_its_own():
@@ -210,6 +219,77 @@ def test_what_cannot_be_shown_right_is_not_verified(function, words, only_tracin
     assert words in " ".join(result.remaining)
 
 
+def peak(x):
+    return x.abs().max()
+
+
+def through_a_view(x):
+    kept = torch.zeros(1, 4)
+    kept[:, :2].copy_(x[:, :2])
+    return kept.max() > 1e3
+
+
+@pytest.mark.parametrize(
+    "is_loud",
+    [
+        lambda x: x[x > 1e3].numel() > 0,
+        lambda x: (x > 1e3).nonzero().shape[0] > 0,
+        lambda x: torch.where(x > 1e3)[0].shape[0] > 0,
+        lambda x: torch.ones(9)[: (x > 1e3).sum()].shape[0] > 0,
+        lambda x: not torch.allclose(x, x.clamp(max=1e3)),
+        lambda x: not torch.equal(x, x.clamp(max=1e3)),
+        lambda x, scripted=torch.jit.script(peak): scripted(x) > 1e3,  # noqa: B008
+        through_a_view,
+    ],
+)
+def test_an_indirect_look_at_the_values_is_noticed(is_loud):
+    """Otherwise a branch that no input tips would pass for one on the length, and be verified."""
+    watcher = watch.Watch(())
+
+    def forward(x):
+        with watcher.watching():
+            return -x if is_loud(watch.mark(x)) else x + 1
+
+    torch.jit.trace(forward, noise(1, 20), check_trace=False)
+    assert watcher.record.on_values
+
+
+def test_scripted_state_is_named_with_the_part_to_export():
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell, self.memory = nn.RNNCell(200, 2), torch.zeros(1, 2)
+
+        def forward(self, x):
+            self.memory = self.cell(x, self.memory)
+            return self.memory
+
+    (advice,) = ax.export(torch.jit.script(Wrapper()), WAVES[:1]).remaining
+    assert "cannot: memory." in advice
+    assert "module.cell(input, hx)" in advice
+
+
+@pytest.mark.parametrize(
+    ("large_bytes", "gain", "spike", "verdict"),
+    [
+        (10**7, 1.00003, 0, "differs"),
+        (0, 1.00003, 0, "matches"),
+        (0, 1.0003, 0, "differs"),
+        (0, 1, 0.02, "differs"),
+    ],
+)
+def test_only_a_large_model_passes_at_80_db(large_bytes, gain, spike, verdict, monkeypatch):
+    monkeypatch.setattr(search, "LARGE_BYTES", large_bytes)
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 18]> g (float[n] x) => (float[n] y) {y = Add(x, x)}'
+    )
+    x = np.ones(50_000, np.float32) + noise(50_000).numpy() / 10
+    y = gain * 2 * x
+    y[7] *= 1 + spike  # one wrong value, which leaves the SNR above 80 dB
+    probe = survey.Probe(Trial(survey.EXAMPLES, [{"x": x}], {}, ""), [{"y": y}], watch.Record())
+    assert search._judge(model, survey.Survey(["y"], [], True, [probe]), 60)[0].verdict == verdict
+
+
 def test_an_assertion_is_no_doubt_and_zeros_are_a_good_enough_example():
     def checked(self, x):
         assert x.abs().max() < 1e9
@@ -224,13 +304,11 @@ def test_an_assertion_is_no_doubt_and_zeros_are_a_good_enough_example():
 @pytest.mark.parametrize(
     ("fault", "words"), [(os.abort, "crashed"), (lambda: time.sleep(60), "raise timeout")]
 )
-def test_an_exporter_that_aborts_or_hangs_costs_a_message(fault, words, monkeypatch, capfd):
+def test_an_exporter_that_aborts_or_hangs_costs_a_message(fault, words, only_tracing, capfd):
     def forward(self, x):
         print("a graph dump")
         return fault() if torch.onnx.is_in_onnx_export() else x + 1
 
-    routes = search._routes
-    monkeypatch.setattr(search, "_routes", lambda *a: [next(routes(*a))])
     result = ax.export(Calls(forward), [WAVES[0]], timeout=3)
     assert result.model is None
     assert words in str(result)
@@ -270,10 +348,10 @@ def test_bad_arguments(module, examples, words):
         ax.export(module, examples)
 
 
-def test_without_pytorch_it_says_what_to_install():
-    code = "import sys; sys.modules['torch'] = None; import audionnx as ax; ax.export(None, [])"
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert 'pip install ".[export]"' in done.stderr
+def test_without_pytorch_it_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(ImportError, match=r'pip install "\.\[export\]"'):
+        ax.export(None, [])
 
 
 def test_the_file_goes_straight_into_the_other_tools():

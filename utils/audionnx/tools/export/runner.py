@@ -87,20 +87,22 @@ class Runner(torch.nn.Module):
     def play(self, calls: Sequence[Arrays]) -> list[Arrays]:
         """PyTorch's own outputs for these calls, made in order from the starting state."""
         self.reset()
+        return [self._step(feeds) for feeds in calls]
+
+    def _step(self, feeds: Arrays) -> Arrays:
         torch.backends.mha.set_fastpath_enabled(self._is_fast)
-        runs = []
-        for feeds in calls:
-            with torch.no_grad():
-                outputs = self.subject.call([*map(torch.tensor, feeds.values())], eager=True)
-            runs.append({name: value.numpy(force=True).copy() for name, value in outputs.items()})
-        return runs
+        with torch.no_grad():
+            outputs = self.subject.call([*map(torch.tensor, feeds.values())], eager=True)
+        return {name: value.numpy(force=True).copy() for name, value in outputs.items()}
 
     def find_state(self, one: Arrays, other: Arrays) -> dict[Place, State | None]:
         """The attributes that carry something from call to call. None if one cannot be tensors."""
         runs, held = [], []
-        for calls in ([one], [other], [other, one], [other, one, one]):
-            runs.append(self.play(calls)[-1])
-            held.append(_copied(self._held()))
+        for calls in ([one], [other, one, one]):
+            self.reset()
+            for feeds in calls:
+                runs.append(self._step(feeds))
+                held.append(_copied(self._held()))
         remembers = not (same(runs[0], runs[2]) and same(runs[0], runs[3]))
         # If no output changed, a cache is no state. A counter is, since it may matter later.
         first, *later = held if remembers else held[2:]

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any, TypeGuard
 
 import onnx
 import torch
@@ -14,15 +15,18 @@ from audionnx.core.session import Session
 from audionnx.tools.export.child import Failed, Unusable, in_child
 from audionnx.tools.export.result import Exported
 from audionnx.tools.export.routes import Exporter, Written, fork, write
-from audionnx.tools.export.subject import Subject
+from audionnx.tools.export.subject import Subject, argument_names
 from audionnx.tools.export.survey import EXAMPLES, MOST_PATHS, Probe, Survey, survey
-from audionnx.verify.agreement import MEASURED, holds_a_number, nan_share, varies
+from audionnx.verify.agreement import MEASURED, Tolerance, holds_a_number, nan_share, varies
 from audionnx.verify.reference import OPTIMISED
 from audionnx.verify.rounding import Rounding
 from audionnx.verify.second_opinion import Results, TrialCheck
 from audionnx.verify.verdict import Verdict
 
 SCRIPT = "scripting"
+# Measuring a model's rounding costs up to 8 runs for each input, each over ten times slower than a
+# plain one. So a large model is measured only on an input for which it misses one of these.
+LARGE_BYTES, CLOSE = 10_000_000, (Tolerance(min_snr=80), Tolerance(rtol=3e-4))
 _UNREPEATABLE = (
     "Two runs of the module on one input differ, so no file can be compared with it. If it draws "
     "noise, make the noise an argument of forward. If it keeps state in a global or in a scripted "
@@ -38,6 +42,9 @@ def best_file(subject: Subject, timeout: float) -> Exported:
     except Failed as error:
         reason = f"PyTorch did not finish running the module. {error}"
         return Exported(None, Verdict("not checked", reason), remaining=[reason])
+
+    if not found.repeats and (hidden := _scripted_state(subject.module)):
+        return Exported(None, Verdict("no reference", hidden), remaining=[hidden])
 
     best = Exported(None, Verdict("not checked", "No exporter wrote a file."))
     tried, progress = {}, (-1, -1)
@@ -85,6 +92,7 @@ def _judge(model: onnx.ModelProto, found: Survey, timeout: float) -> tuple[Verdi
     """The verdict, and how many probes the file got through."""
     matches: list[tuple[Probe, Verdict]] = []
     notes: dict[tuple[str, str], str] = {}
+    shortcut = CLOSE if model.ByteSize() > LARGE_BYTES else ()
     session, rounding = Session(model, options=OPTIMISED, timeout=timeout), Rounding(model, timeout)
     with session, contextlib.closing(rounding):
         for passed, probe in enumerate(found.probes):
@@ -100,7 +108,10 @@ def _judge(model: onnx.ModelProto, found: Survey, timeout: float) -> tuple[Verdi
                 may_be_empty = () if is_blank else names
                 check = TrialCheck(trial, (), MEASURED, names, may_be_empty, True, [rounding])
                 wanted = Results("PyTorch", "torch", probe.expected)
-                one = check.compare(wanted, Results("ONNX Runtime", "onnxruntime", outcome.runs))
+                got = Results("ONNX Runtime", "onnxruntime", outcome.runs)
+                quick = [check.compare(wanted, got, tolerance) for tolerance in shortcut]
+                is_close = quick and all(verdict.matches for verdict in quick)
+                one = quick[0] if is_close else check.compare(wanted, got)
             if one.matches:
                 matches.append((probe, one))
             elif trial.label != EXAMPLES and (one.undecided or (is_blank and one.failure)):
@@ -113,13 +124,38 @@ def _judge(model: onnx.ModelProto, found: Survey, timeout: float) -> tuple[Verdi
     worst = min((one for _, one in matches), key=lambda one: one.snr or 0)
     for name in found.outputs:
         if not any(holds_a_number(run.get(name, [])) for p, _ in matches for run in p.expected):
-            return Verdict(
-                "no reference", f"{name!r} was always empty. Use other examples."
-            ), passed
+            reason = f"{name!r} was always empty. Use other examples."
+            return Verdict("no reference", reason), passed
     if not varies([x for probe, _ in matches for run in probe.expected for x in run.values()]):
         return Verdict("no reference", "The outputs never changed. Use other examples."), passed
     labels = tuple(dict.fromkeys(probe.trial.label for probe, _ in matches))
     return replace(worst, checked_on=labels, notes=tuple(notes.values())), passed
+
+
+def _scripted_state(module: torch.nn.Module) -> str | None:
+    """What to do about attributes that scripted code assigns to. Its source may be out of reach."""
+    for path, part in module.named_modules(prefix="module"):
+        if not _has_script(part):
+            continue
+        graph = part.inlined_graph  # its nodes live only as long as it does
+        if stores := graph.findAllNodes("prim::SetAttr"):
+            names = ", ".join(dict.fromkeys(store.s("name") for store in stores))
+            inner = [
+                f"{path}.{name}({', '.join(argument_names(child))})"
+                for name, child in part.named_children()
+                if _has_script(child)
+            ]
+            return (
+                f"`{path}` is scripted, and keeps state between calls where a file cannot: "
+                f"{names}. Export the Python module that it was scripted from. Or export a part "
+                "that takes the state as an argument, and do the rest in your own code "
+                f"(`print({path}.code)` shows it). Its parts: {', '.join(inner) or 'none'}."
+            )
+    return None
+
+
+def _has_script(module: torch.nn.Module) -> TypeGuard[Any]:
+    return isinstance(module, torch.jit.ScriptModule) and module._c._has_method("forward")
 
 
 def _preparations(subject: Subject, state: dict[str, str]) -> Iterator[str]:

@@ -143,9 +143,8 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "is_complex": lambda z: True,
     "view_as_real": lambda z: torch.stack([_pair(z).real, _pair(z).imag], -1),
 }
-for (
-    _name
-) in "add radd sub rsub mul rmul truediv rtruediv matmul pow abs neg getitem setitem".split():
+_OPERATORS = "add radd sub rsub mul rmul truediv rtruediv matmul pow abs neg getitem setitem"
+for _name in _OPERATORS.split():
     setattr(Pair, f"__{_name}__", _operator(_name))
 
 
@@ -223,11 +222,8 @@ def istft(
     return_complex: bool = False,
 ) -> torch.Tensor:
     size, z = int(n_fft), input if input.ndim == 3 else input[None]
-    hop, bins, window = (
-        int(hop_length or size // 4),
-        size // 2 + 1,
-        _window(window, win_length, size),
-    )
+    hop, bins = int(hop_length or size // 4), size // 2 + 1
+    window = _window(window, win_length, size)
     y = torch.cat([z.real[:, :bins], z.imag[:, :bins]], 1)
     filters = _matrix("irfft", size, "ortho" if normalized else None) * window
     x = functional.conv_transpose1d(y, constant(filters[:, None]), stride=hop)

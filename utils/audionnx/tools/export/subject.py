@@ -35,7 +35,7 @@ class Subject:
         self.slots: dict[str, int] = {}
         self.constants: list[str] = []
         self.examples: list[Arrays] = [{} for _ in rows]
-        for slot, name in enumerate(_argument_names(module, examples[0])):
+        for slot, name in enumerate(_input_names(module, examples[0])):
             self._add(name, slot, [row[slot] for row in rows])
         if not self.slots:
             raise InputError("The examples hold no tensor. Convert arrays with torch.from_numpy.")
@@ -108,14 +108,15 @@ def _tensors(value: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield from _tensors(part, plain_name(f"{path}_{key}"))
 
 
-def _argument_names(module: torch.nn.Module, example: tuple[Any, ...]) -> list[str]:
+def argument_names(module: Any) -> list[str]:
     if isinstance(module, torch.jit.ScriptModule):
-        names = [
-            argument.name for argument in module._c._get_method("forward").schema.arguments[1:]
-        ]
-    else:
-        parameters = inspect.signature(module.forward).parameters.values()
-        names = [one.name for one in parameters if one.kind <= one.POSITIONAL_OR_KEYWORD]
+        return [one.name for one in module._c._get_method("forward").schema.arguments[1:]]
+    parameters = inspect.signature(module.forward).parameters.values()
+    return [one.name for one in parameters if one.kind <= one.POSITIONAL_OR_KEYWORD]
+
+
+def _input_names(module: torch.nn.Module, example: tuple[Any, ...]) -> list[str]:
+    names = argument_names(module)
     names += [f"input_{index}" for index in range(len(names), len(example))]
     return [
         plain_name(name + pytree.keystr(path))

@@ -4,6 +4,7 @@ It starts from the examples. Each input that takes a new path through the module
 varied in its turn, in level and in length, so that branches are also met in combination.
 """
 
+import contextlib
 import itertools
 import math
 import traceback
@@ -63,7 +64,7 @@ class _Surveyor:
         self.random = np.random.default_rng(0)
         self.seen: dict[int, Probe | None] = {}
         self.out_of_reach: set[Site] = set()
-        self.keep: tuple[()] | None = None
+        self.keep: tuple[()] | None = ()
         self.base = min(subject.examples, key=_values)
 
     def run(self) -> Survey:
@@ -119,21 +120,21 @@ class _Surveyor:
         noise = self._signal(self.base, self._noise)
         uneven = [noise, max(self.subject.examples, key=_values), self.base]
         try:
-            self.runner.play(uneven)
+            if self.subject.axes:
+                self.runner.play(uneven)
         except Exception:  # as when the examples differ in their batch
             uneven[1] = self._signal(self.base, self._noise)
         return [*uneven, self._signal(noise, lambda x: x / 2)]
 
     def _choose_how_to_watch(self) -> None:
-        if isinstance(self.subject.module, torch.jit.ScriptModule):
-            return
-        for self.keep in ((), None, ()):  # the first run finds the user's files
-            try:
-                self._trace(self.base)
-            except Exception:
-                continue
-            if self.keep is None:
-                return
+        """Keep every number a tensor, unless the module's code cannot take that."""
+        with contextlib.suppress(Exception):
+            self._trace(self.base)  # this run finds the user's files
+        self.keep = None
+        try:
+            self._trace(self.base)
+        except Exception:
+            self.keep = ()
 
     def _trace(self, feeds: Arrays, flip: Site | None = None) -> Record:
         watch = Watch(self.keep, flip)
@@ -182,15 +183,13 @@ class _Surveyor:
         self._try("silence", "silence", self._signal(feeds, np.zeros_like))
         self._try("full scale", "full scale", self._signal(noise, np.sign))
         self._try(LEVELS, "noise", noise)
+        # One loud input is always tried, in case a look at the values went unnoticed.
+        changes: list[tuple[str, np.ufunc, float]] = [("times", np.multiply, 100)]
         if probe.record.on_values:
-            for gain in (-1, 1e-6, 1e-4, 1e-2, 0.1, 10, 100, 32768):
-                self._try(
-                    LEVELS, f"noise times {gain:g}", self._signal(noise, partial(np.multiply, gain))
-                )
-            for level in (-1, 1):
-                self._try(
-                    LEVELS, f"noise plus {level}", self._signal(noise, partial(np.add, level))
-                )
+            changes += [("times", np.multiply, g) for g in (-1, 1e-6, 1e-4, 1e-2, 0.1, 10, 32768)]
+            changes += [("plus", np.add, level) for level in (-1, 1)]
+        for word, change, by in changes:
+            self._try(LEVELS, f"noise {word} {by:g}", self._signal(noise, partial(change, by)))
         for axes in self.subject.axes:
             length = _size(feeds, axes)
             shorter = {name: feeds[name] - feeds[name] // 3 for name in self._counts(axes)}
@@ -223,7 +222,7 @@ class _Surveyor:
         # A count of frames grows steadily, and is best measured from afar. A remainder does not.
         series = [gaps[distance] for distance in sorted(gaps)]
         is_steady = series in (sorted(series), sorted(series, reverse=True))
-        moved = [distance for distance in gaps if gaps[distance]]
+        moved = [distance for distance in gaps if distance and gaps[distance]]
         if not moved or not math.isfinite(sum(series) + gap(probe)):
             return
         distance = max(moved, key=abs) if is_steady else min(moved, key=abs)

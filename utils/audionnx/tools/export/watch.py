@@ -28,14 +28,11 @@ _PLUMBING = (_TORCH + "overrides.py", _TORCH + "_tensor.py", os.path.dirname(__f
 _LIBRARIES = (_TORCH, *_PLUMBING, "<frozen", "<eval", contextlib.__file__)
 COMPARISONS = {"eq", "ne", "gt", "ge", "lt", "le"}
 _DIVISIONS = {"remainder", "mod", "fmod", "floordiv", "floor_divide", "div", "truediv"}
-_ARITHMETIC: dict[str, Any] = {
-    "add": torch.add,
-    "sub": torch.sub,
-    "mul": torch.mul,
-    "div": torch.div,
-}
-_ARITHMETIC |= {"truediv": torch.div}
+_ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "div": "div", "truediv": "div"}
 _EXITS = {"int", "float", "index", "item", "tolist", "numpy", "array"}
+_EXITS |= {"equal", "allclose", "contains"}  # these give a Python bool
+# The size of their result depends on values.
+_SELECTING = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"}
 # Their results say nothing of a finite input's values.
 _BLIND = {"shape", "size", "numel", "isnan", "isinf", "isfinite", "zeros_like", "ones_like"}
 _BLIND |= {"new_zeros", "new_ones"}
@@ -95,13 +92,17 @@ class Watch(TorchFunctionMode):
         name, site = name_of(func), _caller()
         args = [_unshadowed(x) for x in args]
         kwargs = {key: _unshadowed(x) for key, x in (kwargs or {}).items()}
-        of_values = any(hasattr(x, "of_values") for x in leaves([args, *kwargs.values()]))
+        given = leaves([args, *kwargs.values()])
+        of_values = any(hasattr(x, "of_values") for x in given)
         if site:
             self.operations.setdefault(name, site)
+        if name == "data":  # the tracer would take it for a constant
+            func = torch.Tensor.detach
         if site and name in ("bool", "is_nonzero") and func is not torch.Tensor.bool:
             return self._branch(site, args[0])
         if site and name == "item" and self._keeps(site, args[0]):
-            return mark(args[0].reshape(()), of_values)
+            is_narrow = args[0].dtype in (torch.int32, torch.int16)  # sizes are 64-bit
+            return mark((args[0].long() if is_narrow else args[0]).reshape(()), of_values)
         if site and name in _EXITS and func not in (torch.Tensor.int, torch.Tensor.float):
             self.record.lost.setdefault(site, []).append(_digest(args[0]))
             if of_values:
@@ -123,7 +124,13 @@ class Watch(TorchFunctionMode):
             self.record.lost.setdefault(site, []).append(len(result))
         if is_size and name in COMPARISONS and torch.is_tensor(result):
             result.compared_at = site  # type: ignore[attr-defined]
-        mark(args[0] if name == "setitem" else result, of_values and name not in _BLIND)
+        if name in ("tensor", "as_tensor", "new_tensor") and args and _lists_tensors(args[-1]):
+            result = _stacked(leaves(args[-1]), result, kwargs.get("dtype"))
+        is_sized = any(hasattr(x, "sized_by_values") for x in given) or _selects(name, args)
+        changed = args[0] if name == "setitem" else result
+        mark(changed, of_values and (is_sized or name not in _BLIND), is_sized)
+        if of_values and torch.is_tensor(changed) and args and changed is args[0]:
+            mark(changed._base)  # it was written to through a view
         return result
 
     def _branch(self, site: Site, condition: Any) -> bool:
@@ -192,6 +199,8 @@ class Watch(TorchFunctionMode):
             stack.enter_context(
                 patch.object(functional, "scaled_dot_product_attention", _attention)
             )
+            for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod):
+                stack.enter_context(patch.object(kind, "__call__", _marking(kind.__call__)))
             for namespace in _namespaces.values():
                 for name in shadows.keys() - namespace.keys():
                     namespace[name] = shadows[name]
@@ -234,6 +243,8 @@ def name_of(func: Any) -> str:
 
 def leaves(nest: Any) -> list[Any]:
     """This runs for every operation, and PyTorch's own flattening would double a trace's time."""
+    if isinstance(nest, slice):
+        return [nest.start, nest.stop, nest.step]
     return [x for part in nest for x in leaves(part)] if isinstance(nest, list | tuple) else [nest]
 
 
@@ -241,17 +252,49 @@ def _unshadowed(value: Any) -> Any:
     return value.real if isinstance(value, _Builtin) else value
 
 
-def mark(result: Any, of_values: bool = True) -> Any:
-    """Note that these tensors depend on the inputs' values, and not only on their sizes."""
+def mark(result: Any, of_values: bool = True, is_sized: bool = False) -> Any:
+    """Note that these tensors depend on the inputs' values. If `is_sized`, so do their sizes."""
     for tensor in filter(torch.is_tensor, leaves(result) if of_values else ()):
         tensor.of_values = True
+        if is_sized:
+            tensor.sized_by_values = True
     return result
+
+
+def _marking(call: Callable[..., Any]) -> Callable[..., Any]:
+    """The operations inside scripted code cannot be watched, so it is marked as a whole."""
+
+    def marked(*args: Any, **kwargs: Any) -> Any:
+        given = leaves([args, *kwargs.values()])
+        return mark(call(*args, **kwargs), any(hasattr(x, "of_values") for x in given))
+
+    return marked
+
+
+def _selects(name: str, args: Any) -> bool:
+    """Whether values decide the size of the result, as in `x[x > 0]` or `x[:count]`."""
+    if name in ("getitem", "narrow"):
+        indices = [x for x in leaves(args[1:]) if hasattr(x, "of_values")]
+        return any(x.ndim == 0 or x.dtype == torch.bool for x in indices)
+    return name in _SELECTING or (name in ("where", "arange") and len(args) == 1)
+
+
+def _lists_tensors(data: Any) -> bool:
+    return isinstance(data, list | tuple) and any(map(torch.is_tensor, leaves(data)))
+
+
+def _stacked(numbers: list[Any], frozen: torch.Tensor, dtype: Any) -> torch.Tensor:
+    """`torch.tensor([length])` is a constant in a trace. A stack of the same numbers is not."""
+    dtype = dtype or (torch.float32 if any(map(_is_wide, numbers)) else frozen.dtype)
+    parts = [torch.as_tensor(x).to(dtype).reshape(1) for x in numbers]
+    return torch.cat(parts).reshape([int(size) for size in frozen.shape])
 
 
 def _in_64_bits(name: str, operands: Any) -> torch.Tensor:
     """As Python computes with sizes. The exporter narrows scalars to 32 bits, but not vectors."""
     vectors = [torch.as_tensor(x, dtype=torch.float64).reshape(1) for x in operands]
-    return _ARITHMETIC[name](*vectors).reshape(())
+    result: torch.Tensor = getattr(torch, _ARITHMETIC[name])(*vectors)
+    return result.reshape(())
 
 
 def _is_wide(value: Any) -> bool:
