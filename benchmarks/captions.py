@@ -74,6 +74,16 @@ def accuracy() -> None:
         rows.append([name, f"{np.mean(known):.1%}", f"{np.mean(ours):.1%}"])
     print(Table(["word error rate", "cut at the known boundaries", "captions.py"], rows).text())
 
+    # How much of a difference is chance: the known cuts lie in silence, so this loses no speech.
+    moves = np.random.default_rng(1).integers(
+        -RATE // 20, RATE // 20, (len(noises), len(bounds), 2)
+    )
+    moved = [
+        word_errors(recognise(take[start:end]) for start, end in bounds + move)
+        for take, move in zip(np.float32(SPEECH + noises), moves, strict=True)
+    ]
+    print(f"In noise, with the known cuts moved by up to 50 ms: {np.mean(moved):.1%}")
+
 
 def cost() -> None:
     """The bare models get their chunks and utterances ready made."""
