@@ -1,4 +1,4 @@
-"""Export our denoiser with its Fourier transforms inside, as notebook 25's default model.
+"""Export our denoiser with its Fourier transforms inside, for notebooks 24 and 25.
 
 python data/denoiser/export_frames.py
 """
