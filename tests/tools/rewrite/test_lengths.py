@@ -98,3 +98,14 @@ def test_a_slice_stops_at_the_end_of_a_fixed_axis(evaluate, applied):
 @pytest.mark.parametrize("change", [{"source": "row"}, {"end": "flat"}, {"step": -1}], ids=str)
 def test_any_other_slice_is_left(change):
     assert not ax.apply_rules(sliced(**change), "slice_past_end").applied
+
+
+def test_a_slice_from_a_fed_offset_needs_no_axes_input():
+    model = parse("""g (float[T] x, int64[1] offset) => (float[N] y)
+        <int64[1] end = {9223372036854775807}> { y = Slice(x, offset, end) }""")
+    x = noise(30)[0, 0]
+    result = ax.rewrite(model, "tract", {"x": x, "offset": [2]})
+    assert result.verified, result
+    for offset in (-5, 0, 29):
+        got = ax.run(result.model, {"x": x, "offset": [offset]}, "tract")["y"]
+        np.testing.assert_array_equal(got, x[offset:])

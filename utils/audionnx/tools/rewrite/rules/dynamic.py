@@ -107,10 +107,12 @@ def dynamic_slice(op: Builder, node: ir.Node) -> Replacement:
         after:  Gather(x, Range(start, end))
     """
     x, *bounds = inputs(node, 5)
-    known = [op.analysis.sizes(value) if value else None for value in bounds]
-    if any(sizes is None or sizes.size != 1 for sizes in known[:3]):
+    defaults = None, None, np.array(0), np.array(1)  # of the axis and the step
+    known = [op.analysis.sizes(v) if v else d for v, d in zip(bounds, defaults, strict=True)]
+    single = [sizes.item() for sizes in known if sizes is not None and sizes.size == 1]
+    if len(single) < len(known):
         return None
-    start, end, axis, step = (1 if sizes is None else sizes.item() for sizes in known)
+    start, end, axis, step = single
     if step != 1 or not isinstance(axis, int) or not any(map(depends_on_data, (start, end))):
         return None
     length = op.cast(op.scalar(op.shape(x)[axis]), ir.DataType.DOUBLE)
