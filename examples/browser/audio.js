@@ -8,13 +8,21 @@ const PLAYBACK_DELAY = 0.15; // in seconds: the time that the next block has to 
  * @param {Blob} file @param {string} name */
 export async function decode(file, name) {
   if (file.size > LARGEST_FILE) throw new Error(`${name} is over 100 MB. Choose a shorter file.`);
+  let audio;
   try {
-    return await new OfflineAudioContext(1, 1, RATE).decodeAudioData(await file.arrayBuffer());
+    audio = await new OfflineAudioContext(1, 1, RATE).decodeAudioData(await file.arrayBuffer());
   } catch {
     throw new Error(
       `${name} is not audio that this browser can read. Try a WAV, MP3 or FLAC file.`,
     );
   }
+  // A file of floats can hold anything. NaN fails this comparison too.
+  for (let channel = 0; channel < audio.numberOfChannels; channel++) {
+    if (!audio.getChannelData(channel).every((sample) => Math.abs(sample) <= 32)) {
+      throw new Error(`${name} is damaged, or far too loud. Export it again at a normal level.`);
+    }
+  }
+  return audio;
 }
 
 /** A copy with a steady hiss and rumble, the same every time. @param {AudioBuffer} clean */

@@ -150,8 +150,25 @@ async function preview() {
   say("This is the start of our recording. Play it to listen, or flip a switch.");
 }
 
+/** @type {HTMLInputElement | null} What was listened to before the microphone turned it off. */
+let muted = null;
+
+/** A loudspeaker beside the microphone would howl. */
+function mute() {
+  muted ??= text("listen").querySelector("input:checked");
+  /** @type {HTMLInputElement} */ (text("listen").querySelector("[value=nothing]")).checked = true;
+}
+
+function unmute() {
+  if (muted) muted.checked = true;
+  muted = null;
+}
+
+text("listen").onchange = () => (muted = null); // the visitor's own choice stands
+
 function playRecording() {
   isOurRecording = true;
+  unmute();
   start("Playing our recording. Flip the switches while it plays.", ourRecording);
 }
 
@@ -164,8 +181,7 @@ button("choose").onclick = () => file.click();
 
 button("microphone").onclick = () => {
   isOurRecording = false;
-  // A loudspeaker beside the microphone would howl.
-  /** @type {HTMLInputElement} */ (text("listen").querySelector("[value=nothing]")).checked = true;
+  mute();
   start(
     "Listening to the microphone. Put on headphones before you turn the sound on.",
     openMicrophone,
@@ -176,6 +192,7 @@ file.onchange = () => {
   const [picked] = file.files ?? [];
   if (!picked) return;
   isOurRecording = false;
+  unmute();
   start(`Playing ${picked.name}`, () => decode(picked, picked.name));
   file.value = ""; // so that the same file can be chosen again
 };

@@ -132,7 +132,17 @@ def test_a_bad_file_gets_advice_and_its_name_stays_text(tab):
     assert tab.locator("img").count() == 0
 
 
-def test_a_refused_microphone_gets_advice(tab):
+@pytest.mark.parametrize("sample", [np.nan, 2000.0])
+def test_a_file_of_impossible_samples_is_named(tab, tmp_path, sample):
+    soundfile.write(
+        path := tmp_path / f"{sample}.wav", np.full((900, 2), [0, sample]), 16000, "FLOAT"
+    )
+    tab.locator("#file").set_input_files(path)
+    expect(tab.get_by_role("alert")).to_contain_text(f"{path.name} is damaged, or far too loud")
+
+
+def test_a_refused_microphone_gets_advice_and_our_recording_is_then_heard(tab):
+    tab.get_by_text("Original", exact=True).click()
     tab.evaluate("""() => { navigator.mediaDevices.getUserMedia = async () => {
         delete navigator.mediaDevices.getUserMedia;
         throw new DOMException("Permission denied", "NotAllowedError");
@@ -140,6 +150,9 @@ def test_a_refused_microphone_gets_advice(tab):
     tab.get_by_role("button", name="Use the microphone").click()
     expect(tab.get_by_role("alert")).to_contain_text("Allow it in this site's settings")
     expect(tab.get_by_role("button", name="Stop")).to_be_disabled()
+    tab.get_by_role("button", name="Play our recording").click()
+    expect(tab.get_by_label("Original", exact=True)).to_be_checked()
+    tab.get_by_role("button", name="Stop").click()
 
 
 def test_it_fits_a_phone(tab):
