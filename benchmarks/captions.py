@@ -80,7 +80,7 @@ def accuracy() -> None:
     )
     moved = [
         word_errors(recognise(take[start:end]) for start, end in bounds + move)
-        for take, move in zip(np.float32(SPEECH + noises), moves, strict=True)
+        for take, move in zip((SPEECH + noises).astype(np.float32), moves, strict=True)
     ]
     print(f"In noise, with the known cuts moved by up to 50 ms: {np.mean(moved):.1%}")
 
