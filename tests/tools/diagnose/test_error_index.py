@@ -148,6 +148,13 @@ def test_the_runtime_still_says_it_and_diagnose_agrees_with_the_row(text):
     assert_indexed(found)
 
 
+def test_tracts_words_for_a_float64_input_are_indexed():
+    release("tract")
+    with Session(build(PLAIN), "tract") as session, pytest.raises(ax.RuntimeFailure) as caught:
+        session.run({"x": np.zeros(3)})
+    assert "has incorrect dtype or shape" in ax.explain(str(caught.value)).causes
+
+
 def test_every_entry_with_kinds_has_an_example():
     errors = [error for error in known_errors() if error.kinds]
     assert sorted(error.says[0] for error in errors) == sorted(DIAGNOSED_ELSEWHERE | DIAGNOSED_HERE)

@@ -54,7 +54,9 @@ document.addEventListener("DOMContentLoaded", () => {
   if (box instanceof HTMLTextAreaElement && output) {
     box.addEventListener("input", () => {
       const found = answers(box.value);
-      const unknown = "This message is not in the index. Check that you pasted all of it.";
+      const unknown =
+        "This message is not in the index. Check that you pasted all of it. " +
+        "Chapters 9 and 10 show how to find the cause of any error from a model.";
       output.replaceChildren(...(found.length || !box.value.trim() ? found : [unknown]));
     });
   }
