@@ -202,7 +202,7 @@ def _other_ranks(
         shapes = [array.squeeze().shape, *((*array.shape, *[1] * more) for more in (1, 2))]
         shapes.append((array.size,) if array.dtype.kind == "i" else (1, *array.shape))
         for shape in shapes:
-            if len(shape) == array.ndim:
+            if len(shape) == array.ndim or _enlarges(step, value, shape):
                 continue
             reshaped = cures.with_constant(case.tracer.model, value.name, array.reshape(shape))
             change = Change(f"with that constant in shape {shape_text(shape)}", reshaped)
@@ -215,6 +215,14 @@ def _other_ranks(
                 path = path_to(value, upstream)
                 yield Hypothesis("invalid_graph", cause, fix, path, [change], weight=2)
                 break
+
+
+def _enlarges(step: Step, constant: Value, shape: tuple[int, ...]) -> bool:
+    """Whether it would fit only by broadcasting the other input, which silences any error."""
+    other = max((v.shape for v in step.inputs if v and v is not constant), key=len, default=())
+    pairs = itertools.zip_longest(shape[::-1], other[::-1], fillvalue=1)
+    is_larger = len(shape) > len(other) or any(mine > 1 and its == 1 for mine, its in pairs)
+    return is_larger and step.op in ("Add", "Div", "Mul", "Pow", "Sub", "Where")
 
 
 def _nodes(
