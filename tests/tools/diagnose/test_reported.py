@@ -14,7 +14,7 @@ from tools.diagnose.checks import assert_indexed, release
 
 CASES = Path(__file__).with_name("reported")
 # Padding or cutting the audio, or cropping a branch, cures these as well.
-CURED_TWICE = {"avgpool_ceil_lost", "cache_guessed_size", "stream_offset"}
+CURED_TWICE = {"avgpool_ceil_lost", "cache_guessed_size"}
 
 
 @pytest.mark.parametrize("case", sorted(CASES.iterdir()), ids=lambda path: path.name)

@@ -170,7 +170,7 @@ def _chosen(
     guess = (
         f"Axis {best.bins} of {best.spec.name!r} {shape_text(best.shape)} counts mel bins, and "
         f"axis {best.time} frames. The graph does not say. If it is the other way round, join the "
-        "front end by hand, as notebook 16 does."
+        "front end by hand, as chapter 16 does."
     )
     return best, [guess] if len(layouts) > 1 else []
 

@@ -138,7 +138,7 @@ def _require_cargo() -> None:
     if not found or [*map(int, found.groups())] < [*map(int, needed.split("."))]:
         have = f"this is {found[0]}" if found else "there is no working cargo on the PATH"
         raise DownloadError(
-            f"Notebook 23 needs Rust {needed} or later, and {have}. Install it from "
+            f"Chapter 23 needs Rust {needed} or later, and {have}. Install it from "
             "https://rustup.rs, or run `rustup update`. Then start again from a new terminal."
         )
 

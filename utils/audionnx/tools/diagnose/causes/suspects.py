@@ -48,7 +48,7 @@ def with_rivals(case: Case, read: Hypothesis) -> Iterator[Hypothesis]:
     guesses = itertools.chain(
         _settings(case, read, upstream, gaps),
         _exchanged(case, upstream),
-        _other_ranks(case, step, upstream),
+        () if read.kind == "too_short" else _other_ranks(case, step, upstream),
         _nodes(case, first, upstream, gaps, is_own_length),
         _constants(case, first, upstream, gaps),
     )
