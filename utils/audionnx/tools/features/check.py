@@ -97,7 +97,7 @@ def check_features(
         detail = (
             f"These features {distance}, and no mix of the usual mistakes gives them. Check that "
             "they came from these very samples at this rate. Then compare step by step, as "
-            "notebook 16 does."
+            "chapter 16 does."
         )
         return FeatureCheck(False, [], level, detail, [])
     mistakes = [*mistakes_in(recipe, right), *further, *evident]
