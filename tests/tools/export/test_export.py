@@ -98,6 +98,11 @@ def test_a_count_in_int32_can_end_a_slice(only_tracing):
     assert_right(ax.export(module, WAVES), module, noise(1, 50))
 
 
+def test_a_module_may_overflow_on_input_far_louder_than_its_examples():
+    module = Calls(lambda _, x: torch.fft.irfft(torch.polar((9 * x).exp(), x)))
+    assert_right(ax.export(module, FRAMES), module, noise(1, 30, 4))
+
+
 def test_a_long_length_is_scaled_as_exactly_as_in_python():
     module = Calls(lambda _, x: x[:, : int(x.shape[1] * 0.29)])
     assert_right(ax.export(module, WAVES), module, *(noise(1, n) for n in range(100, 3000, 100)))

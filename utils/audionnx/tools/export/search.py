@@ -17,7 +17,14 @@ from audionnx.tools.export.result import Exported
 from audionnx.tools.export.routes import Exporter, Written, fork, write
 from audionnx.tools.export.subject import Subject, argument_names
 from audionnx.tools.export.survey import EXAMPLES, MOST_PATHS, Probe, Survey, survey
-from audionnx.verify.agreement import MEASURED, Tolerance, holds_a_number, nan_share, varies
+from audionnx.verify.agreement import (
+    MEASURED,
+    Tolerance,
+    holds_a_number,
+    is_finite,
+    nan_share,
+    varies,
+)
 from audionnx.verify.reference import OPTIMISED
 from audionnx.verify.rounding import Rounding
 from audionnx.verify.second_opinion import Results, TrialCheck
@@ -92,12 +99,14 @@ def _judge(model: onnx.ModelProto, found: Survey, timeout: float) -> tuple[Verdi
     """The verdict, and how many probes the file got through."""
     matches: list[tuple[Probe, Verdict]] = []
     notes: dict[tuple[str, str], str] = {}
-    shortcut = CLOSE if model.ByteSize() > LARGE_BYTES else ()
+    is_large = model.ByteSize() > LARGE_BYTES
     session, rounding = Session(model, options=OPTIMISED, timeout=timeout), Rounding(model, timeout)
     with session, contextlib.closing(rounding):
         for passed, probe in enumerate(found.probes):
             trial, values = probe.trial, [x for run in probe.expected for x in run.values()]
             is_blank = nan_share(values) > 0 or not any(map(holds_a_number, values))
+            if trial in found.rough and not all(map(is_finite, values)):
+                continue  # the module itself overflows
             outcome = session.play(trial)
             if outcome.failure:
                 one = Verdict.of_failure(outcome.failure)
@@ -109,6 +118,7 @@ def _judge(model: onnx.ModelProto, found: Survey, timeout: float) -> tuple[Verdi
                 check = TrialCheck(trial, (), MEASURED, names, may_be_empty, True, [rounding])
                 wanted = Results("PyTorch", "torch", probe.expected)
                 got = Results("ONNX Runtime", "onnxruntime", outcome.runs)
+                shortcut = CLOSE if is_large or trial in found.rough else ()
                 quick = [check.compare(wanted, got, tolerance) for tolerance in shortcut]
                 is_close = quick and all(verdict.matches for verdict in quick)
                 one = quick[0] if is_close else check.compare(wanted, got)

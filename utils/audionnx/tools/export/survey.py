@@ -49,6 +49,7 @@ class Survey:
     repeats: bool
     probes: list[Probe] = field(default_factory=list)
     paths: list[Probe] = field(default_factory=list)  # the first probe to take each
+    rough: list[Trial] = field(default_factory=list)  # these look for gross faults only
     kept: list[Site] = field(default_factory=list)
     lost: list[Site] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
@@ -183,13 +184,15 @@ class _Surveyor:
         self._try("silence", "silence", self._signal(feeds, np.zeros_like))
         self._try("full scale", "full scale", self._signal(noise, np.sign))
         self._try(LEVELS, "noise", noise)
-        # One loud input is always tried, in case a look at the values went unnoticed.
-        changes: list[tuple[str, np.ufunc, float]] = [("times", np.multiply, 100)]
         if probe.record.on_values:
-            changes += [("times", np.multiply, g) for g in (-1, 1e-6, 1e-4, 1e-2, 0.1, 10, 32768)]
-            changes += [("plus", np.add, level) for level in (-1, 1)]
-        for word, change, by in changes:
-            self._try(LEVELS, f"noise {word} {by:g}", self._signal(noise, partial(change, by)))
+            for gain in (-1, 1e-6, 1e-4, 1e-2, 0.1, 10, 100, 32768):
+                scaled = self._signal(noise, partial(np.multiply, gain))
+                self._try(LEVELS, f"noise times {gain:g}", scaled)
+            for level in (-1, 1):
+                shifted = self._signal(noise, partial(np.add, level))
+                self._try(LEVELS, f"noise plus {level}", shifted)
+        elif loud := self._try(LEVELS, "loud noise", self._signal(noise, lambda x: 100 * x)):
+            self.found.rough.append(loud.trial)  # in case a look at the values went unnoticed
         for axes in self.subject.axes:
             length = _size(feeds, axes)
             shorter = {name: feeds[name] - feeds[name] // 3 for name in self._counts(axes)}
