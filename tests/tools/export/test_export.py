@@ -320,7 +320,9 @@ def test_an_exporter_that_aborts_or_hangs_costs_a_message(fault, words, only_tra
     assert "dump" not in capfd.readouterr().out
 
 
-def test_ctrl_c_leaves_no_process():
+def test_ctrl_c_leaves_no_process(request):
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # off in a background job
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     before = set(psutil.Process().children())
     threading.Timer(0.5, signal.raise_signal, [signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
