@@ -15,7 +15,9 @@ START, END = "<!-- written by utils/write_tables.py -->", "<!-- end -->"
 
 def link(cause: Cause) -> str:
     """With JupyterLab's anchor: the heading, with hyphens for spaces."""
-    anchor = quote(cause.section.replace("`", "").replace(" ", "-"), safe=",")
+    anchor = quote(
+        cause.section.replace("`", "").replace(" ", "-"), safe=",:/?@&=+$;"
+    )  # it decodes all else
     return f"[Chapter {cause.chapter}](../notebooks/{cause.notebook.name}#{anchor})"
 
 
