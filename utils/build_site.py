@@ -62,7 +62,7 @@ def errors_script() -> str:
 
 def with_site_anchors(markdown: str) -> str:
     """Links into a notebook use JupyterLab's anchors, which keep their case and punctuation."""
-    link = r"(\]\((?:[^)\s]*\.ipynb)?#)([^)\s]+)"
+    link = r"(\]\((?:[^)\s]*\.ipynb)?#)((?:[^()\s]|\([^()\s]*\))+)"
     return re.sub(link, lambda m: m[1] + default_slugify(unquote(m[2])), markdown)
 
 

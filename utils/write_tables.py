@@ -3,7 +3,6 @@
 import itertools
 import re
 from pathlib import Path
-from urllib.parse import quote
 
 from audionnx.core.runtimes import RUNTIMES
 from audionnx.tools.explain import Cause, known_errors
@@ -14,10 +13,8 @@ START, END = "<!-- written by utils/write_tables.py -->", "<!-- end -->"
 
 
 def link(cause: Cause) -> str:
-    """With JupyterLab's anchor: the heading, with hyphens for spaces."""
-    anchor = quote(
-        cause.section.replace("`", "").replace(" ", "-"), safe=",:/?@&=+$;"
-    )  # it decodes all else
+    """With JupyterLab's anchor: the heading, with hyphens for spaces. It decodes no %22."""
+    anchor = cause.section.replace("`", "").replace(" ", "-")
     return f"[Chapter {cause.chapter}](../notebooks/{cause.notebook.name}#{anchor})"
 
 

@@ -46,6 +46,7 @@ def test_each_wording_finds_its_entry_and_each_cause_its_section(error):
     for words in error.says:
         assert error.causes in ax.explain(words.replace("…", " x ")).causes.values()
     for one in error.causes:
+        assert not set(one.section) & set('"<>='), "JupyterLab cannot follow a link to it"
         cells = nbformat.read(one.notebook, 4).cells
         prose = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
         assert one.section in re.findall(r"^##+ (.*)", prose, re.MULTILINE)
